@@ -1,0 +1,26 @@
+"""Makes another machine's GPU a PyTorch device."""
+
+from .device import RemoteDevice
+from .errors import ConnectError, RemoteError, WorkerLost
+from .parallel.data_parallel import DataParallel
+from .proxies.modules import RemoteModule
+from .proxies.objects import RemoteObject
+from .proxies.rrefs import from_rref, to_rref
+from .session.waits import waits
+from .workers import Worker, connect, spawn
+
+__all__ = [
+    "ConnectError",
+    "DataParallel",
+    "RemoteDevice",
+    "RemoteError",
+    "RemoteModule",
+    "RemoteObject",
+    "Worker",
+    "WorkerLost",
+    "connect",
+    "from_rref",
+    "spawn",
+    "to_rref",
+    "waits",
+]

@@ -1,0 +1,1 @@
+"""Makes torch see a device named "remote". Nothing changes in torch until `register()`."""

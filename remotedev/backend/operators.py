@@ -1,0 +1,102 @@
+"""What the generic path needs to know about an op, read from its schema."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import internals, op_tables
+
+Predictor = Callable[[Sequence[Any], dict[str, Any]], Any]
+ALL_GROUPS = ("matmul", "convolution", "attention")
+
+
+@dataclass(eq=False)
+class Operator:
+    """An ATen op, or a function of the worker's own that travels the same way."""
+
+    name: Any  # As in `Template.op`.
+    op: Any = None
+    base: str = ""  # An ATen op's name without namespace or overload.
+    # For each positional argument, whether an int there is data rather than a size or a mode.
+    numbers_are_data: Iterable[bool] = field(default_factory=lambda: itertools.repeat(False))
+    named_data: frozenset[str] = frozenset()
+    tensor_positions: frozenset[int] = frozenset()
+    written: tuple[int | str, ...] = ()
+    overwrites: bool = False
+    # For each result, the argument that it is, or None if it is new.
+    returned: tuple[int | str | None, ...] | None = None
+    always_waits: bool = False
+    # Whether what the worker answered once holds for every call with the same signature.
+    learnable: bool = False
+    predictor: Predictor | None = None  # Returns None to have the worker asked.
+    setting_groups: tuple[str, ...] = ()
+    takes_host_tensors: bool = False
+    crosses_devices: bool = False
+
+    @property
+    def is_out_variant(self) -> bool:
+        return any(isinstance(key, str) for key in self.written)
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
+def _holds(argument: Any, *kinds: str) -> bool:
+    return any(kind in str(argument.type) for kind in kinds)
+
+
+@functools.cache
+def operator_named(name: str) -> Operator:
+    op = internals.find_op(name)
+    schema = internals.schema_of(op)
+    is_aten = name.startswith("aten::")
+    base = name.removeprefix("aten::").partition(".")[0] if is_aten else ""
+    arguments = {
+        argument.name if argument.kwarg_only else position: argument
+        for position, argument in enumerate(schema.arguments)
+    }
+    undeclared = op_tables.UNDECLARED_WRITES.get(base, ())
+    written = tuple(k for k, a in arguments.items() if _is_written(a) or a.name in undeclared)
+    is_data = {key: _holds(argument, "Tensor", "number") for key, argument in arguments.items()}
+    if base in op_tables.SHAPED_BY_NUMBERS:
+        is_data = dict.fromkeys(is_data, False)
+
+    def argument_returned(result: Any) -> int | str | None:
+        if not _is_written(result):
+            return None
+        aliases = result.alias_info.before_set
+        return next(k for k in written if arguments[k].alias_info.before_set == aliases)
+
+    returns_data = any(not _holds(result, "Tensor") for result in schema.returns)
+    groups = (groups for pattern, groups in op_tables.SETTING_GROUPS if pattern.search(base))
+    return Operator(
+        name=name,
+        op=op,
+        base=base,
+        numbers_are_data=[flag for key, flag in is_data.items() if isinstance(key, int)],
+        named_data=frozenset(key for key, flag in is_data.items() if flag and isinstance(key, str)),
+        tensor_positions=frozenset(
+            key for key, a in arguments.items() if isinstance(key, int) and _holds(a, "Tensor")
+        ),
+        written=written,
+        overwrites=base in op_tables.OVERWRITING or (is_aten and _only_fills_outputs(written)),
+        returned=tuple(map(argument_returned, schema.returns)),
+        always_waits=base in op_tables.ALWAYS_WAIT
+        or (returns_data and base not in op_tables.OPAQUE_OUTPUTS)
+        or any(r.alias_info and not r.alias_info.is_write for r in schema.returns),
+        learnable=is_aten and torch.Tag.dynamic_output_shape not in op.tags,
+        setting_groups=next(groups, ()) if is_aten else ALL_GROUPS,
+        takes_host_tensors=not is_aten or bool(op_tables.TAKING_HOST_TENSORS.match(base)),
+        crosses_devices=base == "copy_",
+    )
+
+
+def _only_fills_outputs(written: tuple[int | str, ...]) -> bool:
+    return bool(written) and all(
+        key not in ("grad_scale", "found_inf") and isinstance(key, str) for key in written
+    )

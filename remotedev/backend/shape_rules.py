@@ -1,0 +1,83 @@
+"""Output metadata for common ops that cannot be rehearsed and that fake tensors are slow at.
+
+A rule covers only calls that are plainly valid, and returns None for the rest.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..protocol.tensors import dense_strides, is_dense, memory_order
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def blank(shape: Any, dtype: torch.dtype, strides: Any = None) -> Tensor:
+    strides = dense_strides(shape) if strides is None else strides
+    return torch.empty_strided(tuple(shape), strides, dtype=dtype, device="meta")
+
+
+def like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    strides = tensor.stride()
+    if not is_dense(tensor.shape, strides):
+        strides = dense_strides(tensor.shape, memory_order(strides))
+    return blank(tensor.shape, dtype or tensor.dtype, strides)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype in _FLOATS and is_dense(tensor.shape, tensor.stride())
+
+
+def _relu(x: Tensor) -> Any:
+    return like(x) if _is_plain(x) else None
+
+
+def _native_dropout(x: Tensor, *_: Any) -> Any:
+    return (like(x), like(x, torch.bool)) if _is_plain(x) else None
+
+
+def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
+    if weight.dim() != 2 or indices.dtype not in (torch.int64, torch.int32):
+        return None
+    return blank((*indices.shape, weight.shape[1]), weight.dtype)
+
+
+def _native_layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, _: float) -> Any:
+    given = [part for part in (weight, bias) if part is not None]
+    if x.dtype not in _FLOATS[:2] or not shape or list(x.shape[-len(shape) :]) != shape:
+        return None
+    if any(list(part.shape) != shape or part.dtype != x.dtype for part in given):
+        return None
+    statistic = blank((*x.shape[: -len(shape)], *[1] * len(shape)), x.dtype)
+    return blank(x.shape, x.dtype), statistic, statistic
+
+
+def _in_place(x: Tensor, *_: Any, **__: Any) -> Any:
+    return x if x.dtype in _FLOATS else None
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "aten::relu": _relu,
+    "aten::native_dropout": _native_dropout,
+    "aten::embedding": _embedding,
+    "aten::native_layer_norm": _native_layer_norm,
+    "aten::zero_": lambda x: x,
+    "aten::fill_.Scalar": lambda x, _: x,
+    "aten::relu_": _in_place,
+    "aten::bernoulli_.float": lambda x, p=0.5, **_: x if 0 <= p <= 1 else None,
+}
+
+
+def cudnn_layout(result: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None:
+    """cuDNN keeps channels last if the input or the weight has them so, except in float64."""
+    if result is None or result.dim() not in (4, 5):
+        return result
+    last = torch.channels_last if result.dim() == 4 else torch.channels_last_3d
+    wanted = any(
+        t.dim() == result.dim() and t.is_contiguous(memory_format=last) and not t.is_contiguous()
+        for t in (x, weight)
+    )
+    chosen = last if wanted and x.dtype != torch.float64 else torch.contiguous_format
+    return torch.empty(tuple(result.shape), dtype=result.dtype, device="meta", memory_format=chosen)

@@ -1,0 +1,1 @@
+"""Links move bytes to and from a worker, and know nothing of tensors."""

@@ -1,0 +1,125 @@
+"""A link over the standard streams of a child process: Python itself, ssh or another launcher."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping
+
+from ..protocol.frames import Buffer, widen_pipe
+
+
+def _ready(descriptor: int, event: int, timeout: float) -> bool:
+    # A new object each time, because a signal handler may wait while this wait is in progress.
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(timeout * 1000))
+
+
+class ProcessLink:
+    def __init__(
+        self,
+        command: list[str],
+        description: str,
+        *,
+        environment: Mapping[str, str] | None = None,
+        keep_terminal: bool = False,
+        path: list[str] | None = None,
+    ) -> None:
+        self.description = description
+        self.path = path
+        self._command = command
+        self._environment = environment
+        self._keep_terminal = keep_terminal
+
+    def start(self, on_output: Callable[[bytes], None]) -> None:
+        command = self._command
+        if self._keep_terminal:
+            # It can prompt for a password only from our process group, where Ctrl-C would kill it.
+            command = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
+        self._process = process = subprocess.Popen(
+            command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=self._environment,
+            start_new_session=not self._keep_terminal,
+        )
+        assert process.stdin and process.stdout and process.stderr
+        self._input, self._output = process.stdin.fileno(), process.stdout.fileno()
+        self._errors = process.stderr.fileno()
+        for descriptor in (self._input, self._output):
+            os.set_blocking(descriptor, False)
+            widen_pipe(descriptor)
+
+        def forward_errors() -> None:
+            while data := os.read(self._errors, 1 << 16):
+                on_output(data)
+
+        self._forwarder = threading.Thread(target=forward_errors, daemon=True, name="remotedev-err")
+        self._forwarder.start()
+
+    def write(self, buffers: list[Buffer]) -> int:
+        try:
+            return os.writev(self._input, buffers[:512])
+        except BlockingIOError:
+            return 0
+
+    def wait_writable(self, timeout: float) -> None:
+        _ready(self._input, select.POLLOUT, timeout)
+
+    def wait_readable(self, timeout: float) -> bool:
+        # A dead launcher's children can hold the stream open.
+        return _ready(self._output, select.POLLIN, timeout) or (timeout > 0 and self._was_killed())
+
+    def _was_killed(self) -> bool:
+        return (self._process.poll() or 0) < 0
+
+    def read_into(self, buffer: memoryview) -> int:
+        try:
+            count = os.readv(self._output, [buffer])
+        except BlockingIOError:
+            if not self._was_killed():
+                return 0
+            count = 0
+        if not count:
+            raise EOFError
+        return count
+
+    def exit_status(self) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+        self._forwarder.join(0.2)
+        return self._process.returncode
+
+    def close(self, patience: float) -> None:
+        self._release(self._input)
+        for ending in (signal.SIGTERM, signal.SIGKILL, None):
+            try:
+                self._process.wait(patience)
+                break
+            except subprocess.TimeoutExpired:
+                patience = 0.5
+                if ending:
+                    self._process.send_signal(ending)
+        self._release(self._output)
+        self._forwarder.join(0.2)
+
+    def disown(self) -> None:
+        for descriptor in (self._input, self._output, self._errors):
+            self._release(descriptor)
+        self._process.returncode = 0  # It is the parent's to reap.
+
+    def _release(self, descriptor: int) -> None:
+        # The number stays ours: another thread may be about to use it, and must not hit a new file.
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, descriptor, inheritable=False)
+        os.close(null)
+
+    def __del__(self) -> None:
+        if process := getattr(self, "_process", None):
+            for stream in (process.stdin, process.stdout, process.stderr):
+                stream.close()

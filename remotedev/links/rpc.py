@@ -1,0 +1,200 @@
+"""A link through `torch.distributed.rpc`, to a relay that the peer runs for this client.
+
+Only this module, the relay and the RRef helpers import RPC, which torch is deprecating.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import pkgutil
+import queue
+import sys
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from ..errors import RemoteError
+from ..protocol.frames import Buffer
+from ..protocol.internals import private
+from . import bootstrap
+
+
+def _rpc() -> Any:
+    return sys.modules["torch.distributed.rpc"]
+
+
+def in_world() -> bool:
+    module = sys.modules.get("torch.distributed.rpc")
+    available = module is not None and module.is_available()
+    return available and bool(private("torch.distributed.rpc.api._is_current_rpc_agent_set")())
+
+
+def peers() -> dict[str, int]:
+    """The ranks in this program's RPC world, by name."""
+    if not in_world():
+        return {}
+    agent = private("torch.distributed.rpc.api._get_current_rpc_agent")()
+    return {info.name: info.id for info in agent.get_worker_infos()}
+
+
+@functools.cache
+def _relay_package() -> tuple[str, dict[str, tuple[bool, str]]]:
+    # Named for its contents, so that clients of different versions can share a peer.
+    plain = json.dumps(bootstrap.package_sources("", "protocol", "links"), sort_keys=True)
+    name = f"_remotedev_relay_{hashlib.sha256(plain.encode()).hexdigest()[:12]}"
+    return name, bootstrap.package_sources(name, "protocol", "links")
+
+
+class OnPeer:
+    """Pickles as a function of the relay package that the peer was sent."""
+
+    def __init__(self, name: str, *, returns_future: bool = False) -> None:
+        self._name = f"{_relay_package()[0]}.links.{name}"
+        if returns_future:
+            self._wrapped_async_rpc_function = None  # RPC looks only for its presence.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+    def __call__(self) -> None:
+        raise NotImplementedError("this function exists only on the peer")
+
+
+def wait(future: Any, timeout: float, check: Callable[[], None] = lambda: None) -> Any:
+    """`future.wait()`, except that Ctrl-C and `check` can end it."""
+    done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    future.add_done_callback(done.put)
+    deadline = time.monotonic() + timeout
+    while not future.done():
+        check()
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"an RPC peer did not answer in {timeout:g} s")
+        with contextlib.suppress(queue.Empty):
+            done.get(timeout=0.05)
+    return future.wait()
+
+
+class RpcLink:
+    def __init__(self, peer: str, timeout: float) -> None:
+        self.description = "an RPC peer"
+        self.peer = peer
+        self.key = uuid.uuid4().hex
+        self.path: list[str] | None = None
+        self._timeout = timeout
+        self._numbers = itertools.count()
+        self._write = OnPeer("relay:write")
+        self._poll_function = OnPeer("relay:poll", returns_future=True)
+        self._poll: Any = None
+        self._answered: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._chunks: deque[memoryview] = deque()
+        self._status: int | None = None
+        self._over = False
+        self._closing = threading.Lock()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not in_world():
+            raise RemoteError("RPC has been shut down")
+        return _rpc().rpc_async(self.peer, function, arguments, timeout=0)
+
+    def make_rref(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _rpc().remote(self.peer, function, arguments, timeout=0)
+
+    def start(self, on_output: Callable[[bytes], None]) -> None:
+        from . import relay
+
+        self._codec = relay
+        self._on_output = on_output
+        name, sources = _relay_package()
+        program = f"{bootstrap.INSTALLER}\ninstall(sources)\nimport {name}.links.relay"
+        wait(self.call(exec, program, {"sources": sources}), self._timeout)
+        arguments = self.key, _rpc().get_worker_info().name, bootstrap.PYTHON_ARGUMENTS
+        self.path = wait(self.call(OnPeer("relay:start"), *arguments), self._timeout)
+        self._ask_for_more()
+
+    def _ask_for_more(self) -> None:
+        self._poll = self.call(self._poll_function, self.key)
+        self._poll.add_done_callback(self._answered.put)
+
+    def write(self, buffers: list[Buffer]) -> int:
+        try:
+            self.call(self._write, self.key, next(self._numbers), self._codec.as_payload(buffers))
+        except RuntimeError as error:
+            raise BrokenPipeError(str(error)) from None
+        return sum(map(len, buffers))
+
+    def wait_writable(self, timeout: float) -> None:
+        """A write takes everything. The session's window bounds what is in flight."""
+
+    def wait_readable(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not (self._chunks or self._over or self._poll.done()):
+            try:
+                self._answered.get(timeout=max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                return False
+        return True
+
+    def read_into(self, buffer: memoryview) -> int:
+        if not self._chunks and not self._over and self._poll.done():
+            self._take_answer()
+        if not self._chunks:
+            if self._over:
+                raise EOFError
+            return 0
+        chunk = self._chunks.popleft()
+        count = min(len(chunk), len(buffer))
+        buffer[:count] = chunk[:count]
+        if count < len(chunk):
+            self._chunks.appendleft(chunk[count:])
+        return count
+
+    def _take_answer(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._answered.get_nowait()
+        try:
+            payload, errors, self._status = self._poll.wait()
+            if len(payload):
+                self._chunks.append(memoryview(self._codec.from_payload(payload)))
+            if errors:
+                self._on_output(errors)
+            self._over = self._status is not None
+            if not self._over:
+                self._ask_for_more()
+        except Exception as error:
+            self._over = True
+            self._on_output(f"the RPC peer is gone: {error}\n".encode())
+
+    def exit_status(self) -> int | None:
+        return self._status
+
+    def close(self, patience: float) -> None:
+        if self._closing.acquire(blocking=False):
+            with contextlib.suppress(Exception):  # The peer may be gone, and then so is its worker.
+                wait(self.call(OnPeer("relay:close"), self.key), patience)
+                wait(self._poll, patience)
+            self._over = True
+
+    def disown(self) -> None:
+        """A forked child has none of RPC's threads, and the session keeps it from calling."""
+
+
+@functools.cache
+def before_shutdown(action: Callable[[], None]) -> None:
+    """Run `action` inside `rpc.shutdown()`, which would wait for ever for a relay's open poll."""
+
+    def first(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        action()
+        return wrapped(*args, **kwargs)
+
+    agent = private("torch._C._distributed_rpc.TensorPipeAgent")
+    join = agent.join
+    agent.join = lambda *args, **kwargs: first(join, None, args, kwargs)
+    private("torch.distributed.rpc.api._finalize_shutdown")
+    wrapt.wrap_function_wrapper("torch.distributed.rpc.api", "_finalize_shutdown", first)

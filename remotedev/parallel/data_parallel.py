@@ -1,0 +1,104 @@
+"""`DataParallel`: splits each batch over several remote devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..device import target_of
+from ..protocol.internals import tree_map
+from ..proxies.modules import RemoteModule
+from .replicas import Replicate
+
+_SHARED_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+class DataParallel(nn.Module):
+    """Moves `module` to the first device, and runs a slice of each batch on every device.
+
+    Tensor arguments are split along their first dimension, and results are joined on the first
+    device. Parameters, buffers and `state_dict()` are the wrapped module's own.
+    """
+
+    module: nn.Module
+    devices: list[torch.device]
+
+    def __init__(self, module: nn.Module, devices: Sequence[Any]) -> None:
+        super().__init__()
+        if isinstance(devices, (str, torch.device)) or not devices:
+            raise ValueError(f"DataParallel needs a list of remote devices, not {devices!r}")
+        if any(isinstance(part, RemoteModule) for part in module.modules()):
+            raise TypeError(
+                "DataParallel takes a plain module: a RemoteModule is tied to one worker"
+            )
+        placed = [target_of(device).local for device in devices]
+        module.to(placed[0])
+        # Sharing the tables, rather than holding a child, keeps "module." out of every name.
+        vars(self).update({name: vars(module)[name] for name in _SHARED_TABLES})
+        vars(self).update(module=module, devices=placed, training=module.training)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        count = self._shard_count((args, kwargs))
+        named = dict((*self.module.named_parameters(), *self.module.named_buffers()))
+        # Every copy is queued before any work, so that no worker waits for another's arithmetic.
+        # Backward takes the same steps in reverse, so the same holds there.
+        shards = [tree_map(self._shard(index, count), (args, kwargs)) for index in range(count)]
+        replicas = [
+            Replicate.apply(device, *named.values()) if named else ()  # type: ignore[no-untyped-call]
+            for device in self.devices[1:count]
+        ]
+        outputs = [self.module(*shards[0][0], **shards[0][1])]
+        for replica, shard in zip(replicas, shards[1:], strict=True):
+            weights = dict(zip(named, replica, strict=True))
+            outputs.append(torch.func.functional_call(self.module, weights, *shard))
+        return tree_map(self._join, *outputs)
+
+    def _shard_count(self, arguments: Any) -> int:
+        sizes: set[int] = set()
+        tree_map(
+            lambda x: sizes.add(len(x)) if isinstance(x, Tensor) and x.dim() else None, arguments
+        )
+        if len(sizes - {1}) > 1 or not sizes:
+            raise ValueError(
+                "DataParallel splits every tensor argument along its first dimension, so they "
+                f"need one batch size, and got {sorted(sizes) or 'no tensors'}. Give a tensor that "
+                "all samples share a first dimension of 1, or make it a buffer."
+            )
+        return max(1, min(max(sizes - {1}, default=1), len(self.devices)))
+
+    def _shard(self, index: int, count: int) -> Callable[[Any], Any]:
+        def take(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if value.dim() and len(value) != 1:
+                value = value.tensor_split(count)[index]
+            return value.to(self.devices[index])
+
+        return take
+
+    def _join(self, *parts: Any) -> Any:
+        if not isinstance(parts[0], Tensor):
+            if len(parts) == 1 or all(part is parts[0] or part == parts[0] for part in parts):
+                return parts[0]
+            raise TypeError(
+                f"DataParallel cannot join results of type {type(parts[0]).__name__} that differ "
+                "between devices. Return tensors with a batch dimension."
+            )
+        if not parts[0].dim():
+            raise ValueError(
+                "DataParallel cannot tell whether a scalar result is a sum or a mean over the "
+                "batch. Return one value per sample, and reduce it outside the module."
+            )
+        return torch.cat([part.to(self.devices[0]) for part in parts])
+
+    def train(self, mode: bool = True) -> "DataParallel":
+        self.module.train(mode)
+        self.training = mode
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)

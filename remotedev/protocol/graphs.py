@@ -1,0 +1,31 @@
+"""Graphs from `torch.compile` as plain data, which any version of Python can rebuild."""
+
+import importlib
+import operator
+from typing import Any
+
+import torch
+
+
+def _target(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    if namespace in ("operator", "math", "torch"):
+        return getattr(importlib.import_module(namespace), rest)
+    return operator.attrgetter(f"{namespace}.{rest}")(torch.ops)
+
+
+def build(nodes: list[tuple[Any, ...]]) -> torch.fx.GraphModule:
+    """Each node is (kind, target, args, kwargs), and `{"node": n}` refers to an earlier one."""
+    graph = torch.fx.Graph()
+    made: list[torch.fx.Node] = []
+
+    def resolve(value: Any) -> Any:
+        if isinstance(value, dict):
+            return made[value["node"]]
+        return type(value)(map(resolve, value)) if isinstance(value, (list, tuple)) else value
+
+    for kind, name, args, kwargs in nodes:
+        target = _target(name) if kind == "call_function" else name
+        named = {key: resolve(value) for key, value in kwargs.items()}
+        made.append(graph.create_node(kind, target, resolve(args), named))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)

@@ -1,0 +1,123 @@
+"""The private names of torch that both ends use. The client's own are in `backend.internals`."""
+
+import importlib
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+OLDEST_TORCH = (2, 10)
+
+
+def torch_version_problem() -> str | None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= OLDEST_TORCH:
+        return None
+    oldest = ".".join(map(str, OLDEST_TORCH))
+    return (
+        f"remotedev needs torch {oldest} or newer, and found torch {torch.__version__}. "
+        f"Upgrade with: pip install 'torch>={oldest}'"
+    )
+
+
+def private(name: str) -> Any:
+    """The object at a dotted name, or an error that says which name torch has dropped."""
+    parts = name.split(".")
+    found = importlib.import_module(parts[0])
+    try:
+        for depth, part in enumerate(parts[1:], 2):
+            if not hasattr(found, part):
+                importlib.import_module(".".join(parts[:depth]))
+            found = getattr(found, part)
+    except (AttributeError, ImportError) as error:
+        raise ImportError(
+            torch_version_problem()
+            or f"remotedev uses {name}, which torch {torch.__version__} lacks. "
+            "Upgrade remotedev, or install an older torch."
+        ) from error
+    return found
+
+
+aten: Any = torch.ops.aten
+
+set_conj = private("torch._C._set_conj")
+set_neg = private("torch._C._set_neg")
+pytree_nodes = private("torch.utils._pytree.SUPPORTED_NODES")
+tree_map = private("torch.utils._pytree.tree_map")
+version_of: Callable[[torch.Tensor], int] = private("torch.Tensor._version").__get__
+storage_identity: Callable[[Any], int] = private("torch.UntypedStorage._cdata").__get__
+shares_storage = private("torch._C._is_alias_of")
+unsafe_view = private("torch.ops.aten._unsafe_view.default")
+
+coo_indices = private("torch.Tensor._indices")
+coo_values = private("torch.Tensor._values")
+nested_from_buffer = private("torch._nested_view_from_buffer")
+nested_tables = [
+    private("torch.Tensor._nested_tensor_size"),
+    private("torch.Tensor._nested_tensor_strides"),
+    private("torch.Tensor._nested_tensor_storage_offsets"),
+]
+fused_attention_choice = private("torch._fused_sdp_choice")
+
+get_precision = private("torch._C._get_fp32_precision_getter")
+set_precision = private("torch._C._set_fp32_precision_setter")
+
+
+def flag(name: str, setter: str | None = None) -> tuple[Any, Any]:
+    """The getter and setter of one of torch's global switches."""
+    return private(f"torch._C._get_{name}"), private(f"torch._C._set_{setter or name}")
+
+
+own_parameters = operator.attrgetter("_parameters")
+own_buffers = operator.attrgetter("_buffers")
+own_children = operator.attrgetter("_modules")
+unsaved_buffers = operator.attrgetter("_non_persistent_buffers_set")
+state_hooks = operator.attrgetter(
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+STATE_METHODS = ("state_dict", "get_extra_state", "_save_to_state_dict", "_load_from_state_dict")
+
+
+def native_callable(op: Any) -> Callable[..., Any]:
+    """An operator without its Python wrapper."""
+    found: Callable[..., Any] = op._op
+    return found
+
+
+def makes_sparse_gradient(node: Any) -> bool:
+    return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    # fallback_random keeps the device's one random stream.
+    return private("torch._inductor.compile")(graph, inputs, options={"fallback_random": True})
+
+
+def pack_for_cudnn(mode: str, weights: list[torch.Tensor], *shape: Any) -> None:
+    """Point `weights` at copies of themselves in one buffer, laid out as cuDNN wants."""
+    code = private("torch.backends.cudnn.rnn.get_cudnn_mode")(mode)
+    per_layer, input_size, *rest = shape
+    private("torch._cudnn_rnn_flatten_weight")(weights, per_layer, input_size, code, *rest)
+
+
+def validate_sparse(tensor: torch.Tensor) -> None:
+    """Raise if an index is out of bounds. Unsorted indices are let through, as torch lets them."""
+    if tensor.layout is torch.sparse_coo:
+        _validate_coo(coo_indices(tensor), coo_values(tensor), tensor.shape)
+        return
+    by_row = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    starts = tensor.crow_indices() if by_row else tensor.ccol_indices()
+    plain = tensor.col_indices() if by_row else tensor.row_indices()
+    try:
+        _validate_compressed(starts, plain, tensor.values(), tensor.shape, tensor.layout)
+    except RuntimeError as error:
+        if not re.search("sorted and distinct|contiguous|is_pinned", str(error)):
+            raise
+
+
+_validate_coo = private("torch._validate_sparse_coo_tensor_args")
+_validate_compressed = private("torch._validate_sparse_compressed_tensor_args")

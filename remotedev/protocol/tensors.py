@@ -1,0 +1,152 @@
+"""How a tensor is named and described on the wire."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from . import internals
+from .frames import Buffer
+
+# An address is a storage's handle, in the high bits, plus an offset in bytes.
+HANDLE_STEP = 1 << 40
+HANDLE_MASK = ~(HANDLE_STEP - 1)
+CHUNK_BYTES = 2 << 20
+
+# dtype, shape, strides, and the lazy conjugate and negative bits.
+Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool, bool]
+
+DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+TORCH_LAYOUTS = {str(v): v for v in vars(torch).values() if isinstance(v, torch.layout)}
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def extent(layout: Layout) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    dtype, shape, strides = layout[:3]
+    if 0 in shape:
+        return 0
+    return (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))) * dtype.itemsize
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the elements fill their span, each in a place of its own."""
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != expected:
+            return 0 in shape
+        expected *= size
+    return True
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides without gaps. `order` lists the dimensions from outermost to innermost."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def packed(layout: Layout) -> Layout:
+    """The layout of a fresh copy: no gaps, no overlap and no lazy bits."""
+    dtype, shape, strides = layout[:3]
+    if not is_dense(shape, strides):
+        strides = dense_strides(shape, None if 0 in strides else memory_order(strides))
+    return dtype, shape, strides, False, False
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    if conj:
+        internals.set_conj(tensor, True)
+    if neg:
+        internals.set_neg(tensor, True)
+    return tensor
+
+
+def chunks(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
+    """Views of at most `limit` elements that cover `tensor` in row-major order."""
+    if tensor.numel() <= limit:
+        yield tensor
+    elif (row := math.prod(tensor.shape[1:])) > limit:
+        for index in range(len(tensor)):
+            yield from chunks(tensor[index], limit)
+    else:
+        rows = limit // row
+        for start in range(0, len(tensor), rows):
+            yield tensor[start : start + rows]
+
+
+def from_bytes(data: Buffer, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """A CPU tensor over `data`, which must be writable."""
+    if not len(data):
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype).view(tuple(shape))
+
+
+def to_bytes(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bytearray:
+    """A snapshot of the values in row-major order, from any device."""
+    dtype = dtype or tensor.dtype
+    data = bytearray(tensor.numel() * dtype.itemsize)
+    from_bytes(data, dtype, tensor.shape).copy_(tensor.detach())
+    return data
+
+
+class Form(NamedTuple):
+    """What makes dense parts into a sparse or nested tensor."""
+
+    kind: str  # The name of a torch layout, or "nested".
+    shape: tuple[int, ...]
+    extra: Any  # COO: whether it is coalesced. Nested: its sizes, strides and offsets.
+
+
+def has_parts(tensor: torch.Tensor) -> bool:
+    return tensor.layout is not torch.strided or tensor.is_nested
+
+
+def disassemble(tensor: torch.Tensor) -> tuple[Form, list[torch.Tensor]]:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.is_nested and tensor.layout is torch.strided:
+        tables = tuple(_frozen(table(tensor).tolist()) for table in internals.nested_tables)
+        return Form("nested", (), tables), [tensor.values()]
+    kind, shape = str(tensor.layout), tuple(tensor.shape)
+    if tensor.layout is torch.sparse_coo:
+        parts = [internals.coo_indices(tensor), internals.coo_values(tensor)]
+        return Form(kind, shape, tensor.is_coalesced()), parts
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        raise NotImplementedError(
+            f"remote devices do not support the {kind} layout. Convert the tensor to a dense one."
+        )
+    return Form(kind, shape, None), parts
+
+
+def assemble(form: Sequence[Any], parts: list[torch.Tensor]) -> torch.Tensor:
+    kind, shape, extra = form
+    device = parts[-1].device
+    if kind == "nested":
+        tables = [torch.tensor(table, dtype=torch.int64, device="cpu") for table in extra]
+        nested: torch.Tensor = internals.nested_from_buffer(parts[0], *tables)
+        return nested
+    if TORCH_LAYOUTS[kind] is torch.sparse_coo:
+        return torch.sparse_coo_tensor(
+            parts[0], parts[1], shape, device=device, check_invariants=False, is_coalesced=extra
+        )
+    return torch.sparse_compressed_tensor(
+        *parts, shape, layout=TORCH_LAYOUTS[kind], device=device, check_invariants=False
+    )
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,180 @@
+"""One Python call on a worker: a command, a reply, and bringing its side effects back."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backend import graphs, settings
+from ..backend.replies import Reply
+from ..backend.targets import TYPE, Target
+from ..errors import RemoteError
+from ..protocol.commands import Call
+from ..protocol.frames import Kind, to_json
+from ..protocol.internals import pytree_nodes
+from ..session import reports
+from ..session.connection import Ticket
+from .pickling import Packer
+
+# How to make the proxies that a reply may hold. The modules that define them fill this in.
+proxy_makers: dict[str, Callable[..., Any]] = {}
+
+
+def run(target: Target, function: Any, args: Any, kwargs: Any, *, keep_result: bool = False) -> Any:
+    if not callable(function):
+        raise TypeError(f"expected a function to call on the worker, not {function!r:.100}")
+    packer = Packer(target, lambda _: None)
+    return call(packer, function, args, kwargs, keep_result=keep_result)
+
+
+def call(
+    packer: Packer,
+    function: str | Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    keep_result: bool = False,
+    watch: bool = True,
+    refuse_changes: bool = False,
+) -> Any:
+    """Call a function, or the worker's own function of that name."""
+    target, session = packer.target, packer.target.session
+    session.connection.check()
+    wire_function: int | str
+    if isinstance(function, str):
+        wire_function = function
+    else:
+        data = packer.pack(
+            function, f"the function {getattr(function, '__name__', function)!r:.80}"
+        )
+        wire_function = packer.once(
+            data if len(data) < 4096 else hashlib.sha256(data).digest(), lambda: data
+        )
+    arguments = packer.pack((tuple(args), kwargs), "an argument")
+    if packer.companions:
+        packer.pack(packer.companions[:], "a module")
+    mirrors = [mirror.outgoing(packer) for mirror in packer.mirrors]
+    autocast = torch.get_autocast_dtype(TYPE) if torch.is_autocast_enabled(TYPE) else None
+    fields = Call(
+        device=str(target.device),
+        function=wire_function,
+        arguments=arguments,
+        attachments=packer.attachments,
+        grad_enabled=torch.is_grad_enabled(),
+        inference=torch.is_inference_mode_enabled(),
+        autocast=autocast,
+        watch_arguments=watch and not keep_result,
+        keep_result=keep_result,
+    )
+    settings.follow()
+    ticket = session.ticket()
+    try:
+        session.queue.append(("call", ticket.handle, tuple(fields), mirrors))
+        session.wait(ticket)
+    except BaseException:
+        if not ticket.arrived:
+            session.connection.send_now(Kind.INTERRUPT, to_json(ticket.handle))
+        for mirror in packer.mirrors:
+            mirror.distrust_worker()
+        raise
+    reply = CallReply(packer, ticket)
+    result = reply.read()
+    reply.bring_back_changes()
+    if changed := reply.message["changed"]:
+        _report_lost_changes(
+            [kwargs[k] if isinstance(k, str) else args[k] for k in changed], refuse_changes
+        )
+    return result
+
+
+def _report_lost_changes(arguments: list[Any], refuse: bool) -> None:
+    names = " and a ".join(type(argument).__name__ for argument in arguments)
+    message = (
+        f"the call changed a {names} in place, but only the worker's copy of it, so yours does not "
+        "show the change. Make it on the worker with dev.create() and pass that, or use what the "
+        "call returns."
+    )
+    if refuse:
+        raise RemoteError(message)
+    warnings.warn(message, stacklevel=5)
+
+
+class CallReply(Reply):
+    def __init__(self, packer: Packer, ticket: Ticket) -> None:
+        super().__init__(packer.target, ticket, packer.inputs)
+        self.packer = packer
+        self._gradients: list[tuple[int, Any]] = []
+        self._recording: graphs.Recording | None = None
+        self.tags |= {
+            "container": self._container,
+            "module": lambda index, number: packer.mirrors[index].known_node(number),
+            "object": lambda *fields: proxy_makers["object"](self, *fields),
+            "mirror": lambda *fields: proxy_makers["mirror"](self, *fields),
+        }
+
+    def adopt(self, index: int, holder: object) -> int:
+        """Have the worker keep one of the reply's objects until `holder` dies."""
+        handle = self.target.session.lease(holder)
+        self.objects.append((index, handle))
+        return handle
+
+    def _container(self, whole: list[Any], context: Any, *children: Any) -> Any:
+        kind = reports.known_class(*whole[2])
+        if kind in pytree_nodes:
+            values, plain = list(map(self.decode, children)), self.decode(context)
+            return pytree_nodes[kind].unflatten_fn(values, plain)
+        if kind and issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return tuple.__new__(kind, map(self.decode, children))
+        return self.decode(whole)
+
+    def contents(self) -> Any:
+        for index, description in self.message["modules"]:
+            self.packer.mirrors[index].refresh(self, description)
+        self._gradients = [(i, self.decode(node)) for i, node in self.message["gradients"]]
+        value = super().contents()
+        if graph := self.message.get("graph"):
+            outputs = [self.decode(name) for name in graph["outputs"]]
+            self._recording = graphs.Recording(
+                token=self.tensor(graph["token"]),
+                inputs=[self.inputs[index] for index in graph["inputs"]],
+                outputs=outputs,
+                masks=graph["masks"] and [int(mask, 16) for mask in graph["masks"]],
+                rewritten=[self.inputs[i] for tag, i in graph["outputs"] if tag == "input"],
+            )
+        return value
+
+    def bring_back_changes(self) -> None:
+        message, inputs, originals = self.message, self.inputs, self.packer.originals
+        written = [inputs[index] for index in message["written"]]
+        if written:
+            torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
+        if self._recording:
+            graphs.attach(self._recording)
+        for index in {*message["written"], *(index for index, _ in message["moved"])} & set(
+            originals
+        ):
+            _copy_back(originals[index], inputs[index])
+        for index, requires_grad in message["requires_grad"]:
+            originals.get(index, inputs[index]).requires_grad_(requires_grad)
+        interior = []
+        for index, gradient in self._gradients:
+            tensor: Tensor = originals.get(index, inputs[index])
+            if tensor.is_leaf:
+                tensor.grad = None if gradient is None else gradient.to(tensor.device)
+            elif gradient is not None:
+                interior.append((tensor, gradient.to(tensor.device)))
+        if interior:  # The call ran backward as far as its arguments. The rest of the way is here.
+            torch.autograd.backward(*zip(*interior, strict=True))
+
+
+def _copy_back(original: Tensor, copy: Tensor) -> None:
+    with torch.set_grad_enabled(
+        torch.is_grad_enabled() and not (original.is_leaf and original.requires_grad)
+    ):
+        if (original.shape, original.dtype) == (copy.shape, copy.dtype):
+            original.copy_(copy)
+        else:
+            original.data = copy.detach().to(original.device)

@@ -1,0 +1,121 @@
+"""Keeps a tree of `RemoteModule`s in step with the real module on the worker.
+
+The client owns the modes and the tensors, and sends them with a call when they have changed.
+The worker describes the tree again when a call has changed it.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..backend.internals import hooks_of
+from ..backend.targets import Target
+from ..errors import RemoteError
+from ..protocol.commands import GradRole
+from ..protocol.internals import own_buffers, own_children, own_parameters, unsaved_buffers
+from .calls import CallReply
+from .pickling import Packer, location_of
+
+
+class Mirror:
+    """Every node holds this, and this holds no node, so dropping the last one frees the module."""
+
+    def __init__(self, target: Target, make_node: Callable[["Mirror", int], nn.Module]) -> None:
+        self.target = target
+        self.handle = 0
+        self.facts: dict[int, dict[str, Any]] = {}
+        self.methods: dict[str, frozenset[str]] = {}
+        self._make_node = make_node
+        self._nodes: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._order: list[int] = []
+        self._sent: Any = None
+
+    def node(self, number: int) -> Any:
+        node = self._nodes.get(number)
+        if node is None:
+            node = self._nodes[number] = self._make_node(self, number)
+        return node
+
+    def known_node(self, number: int) -> nn.Module:
+        node = self._nodes.get(number)
+        if node is None:
+            raise RemoteError(
+                "the call returned a part of a RemoteModule that is no longer in it, or whose "
+                "root was dropped. Keep the root, or return the data that you need."
+            )
+        return node
+
+    def live_nodes(self) -> list[tuple[int, nn.Module]]:
+        found = ((number, self._nodes.get(number)) for number in self._order)
+        return [(number, node) for number, node in found if node is not None]
+
+    def refresh(self, reply: CallReply, description: list[Any]) -> None:
+        described, methods = description
+        self.methods |= {kind: frozenset(names) for kind, names in methods.items()}
+        nodes = {facts["number"]: self.node(facts["number"]) for facts in described}
+        originals = {id(reply.inputs[i]): tensor for i, tensor in reply.packer.originals.items()}
+        for facts in described:
+            node = nodes[facts["number"]]
+            vars(node)["training"] = facts["training"]
+            for own, name in (own_parameters(node), "parameters"), (own_buffers(node), "buffers"):
+                tensors = reply.decode(facts.pop(name))
+                own.clear()
+                own.update({key: originals.get(id(t), t) for key, t in tensors.items()})
+            own_children(node).clear()
+            own_children(node).update({k: nodes.get(n) for k, n in facts["children"].items()})
+            unsaved_buffers(node).clear()
+            unsaved_buffers(node).update(facts["unsaved"])
+            self.facts[facts["number"]] = facts
+        self._order = list(nodes)
+        self.distrust_worker()
+
+    def distrust_worker(self) -> None:
+        self._sent = None
+
+    def check_hooks(self, caller: nn.Module) -> None:
+        for _, node in self.live_nodes():
+            if (
+                node is not caller
+                and any(hooks_of(node))
+                and any(node is m for m in caller.modules())
+            ):
+                raise RemoteError(
+                    "a hook on a child of a RemoteModule would never run, because the whole call "
+                    "happens on the worker. Register it there, with dev.run(), or before wrapping."
+                )
+
+    def outgoing(self, packer: Packer) -> tuple[int, Any, dict[int, Any]]:
+        """The handle, the state if the worker's differs, and the gradients. Adds to the inputs."""
+        numbers: dict[int, int] = {}
+        tensors: list[Tensor] = []
+
+        def numbered(own: dict[str, Tensor | None]) -> list[tuple[str, int | None]]:
+            for tensor in own.values():
+                if tensor is not None and id(tensor) not in numbers:
+                    numbers[id(tensor)] = len(tensors)
+                    tensors.append(tensor)
+            return [(name, numbers.get(id(tensor))) for name, tensor in own.items()]
+
+        nodes = [
+            (number, node.training, numbered(own_parameters(node)), numbered(own_buffers(node)))
+            for number, node in self.live_nodes()
+        ]
+        located, gradients = [], {}
+        for index, tensor in enumerate(tensors):
+            copy = (
+                tensor
+                if tensor.device == self.target.local
+                else packer.on_worker(tensor, self.target)
+            )
+            if copy is not tensor:
+                packer.originals[len(packer.inputs)] = tensor
+            packer.inputs.append(copy)
+            role = GradRole.LEAF if tensor.requires_grad else GradRole.NONE
+            located.append((location_of(copy), role.value))
+            if packer.sends_gradients and (gradient := packer.gradient_of(tensor, copy)):
+                gradients[index] = gradient
+        state, sent = (nodes, located), self._sent
+        self._sent = state
+        return self.handle, None if state == sent else state, gradients

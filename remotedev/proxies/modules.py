@@ -1,0 +1,207 @@
+"""`RemoteModule`: an `nn.Module` that stands for one on a worker, and runs it in one call."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..backend import progress, targets
+from ..protocol.internals import own_buffers, own_children, own_parameters
+from ..device import target_of
+from . import calls
+from .mirror import Mirror
+from .pickling import Packer, attachers, session_of
+
+_LOCAL_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
+
+
+class RemoteModule(nn.Module):
+    """A copy of `module` on `dev`. Its parameters are remote tensors, and its children are
+    `RemoteModule`s too. Other methods and attributes are those of the module on the worker.
+    """
+
+    _mirror: Mirror
+    _number: int
+
+    def __new__(cls, module: nn.Module, dev: Any) -> "RemoteModule":
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"RemoteModule wraps an nn.Module, not a {type(module).__name__}")
+        packer = _packer_for(module, target_of(dev))
+        with progress.module_transfer(module):
+            made: RemoteModule = calls.call(packer, "identity", (module,), {}, keep_result=True)
+        return made
+
+    def __init__(self, module: nn.Module, dev: Any) -> None:
+        """`__new__` has made it from the worker's description."""
+
+    def _call(self, function: str, /, *args: Any, **kwargs: Any) -> Any:
+        target = self._mirror.target
+        packer = Packer(target, lambda tensor: None if id(tensor) in on_host else target)
+        packed = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, PackedSequence))
+        on_host = {id(sequence.batch_sizes) for sequence in packed}
+        packer.sends_gradients = function != "call"
+        return calls.call(packer, function, (self, *args), kwargs, refuse_changes=True)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._mirror.check_hooks(self)
+        return self._call("call", *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        for own in (own_parameters(self), own_buffers(self), own_children(self)):
+            if name in own:
+                return own[name]
+        if name.startswith(("__", "_ipython_", "_repr_")) or torch.compiler.is_compiling():
+            raise AttributeError(name)
+        if name not in self._mirror.methods[self._facts["kind"]]:
+            is_method, value = self._call("attribute", name)
+            if not is_method:
+                # The worker's word for its own device would mean a local one here.
+                is_home = isinstance(value, torch.device) and value == self._mirror.target.device
+                return self._device if is_home else value
+        return lambda *args, **kwargs: self._method(name, args, kwargs)
+
+    def _method(self, name: str, args: Any, kwargs: Any) -> Any:
+        self._mirror.check_hooks(self)
+        return self._call("method", name, *args, **kwargs)
+
+    @property
+    def _facts(self) -> dict[str, Any]:
+        return self._mirror.facts[self._number]
+
+    @property
+    def _device(self) -> torch.device:
+        return next((p.device for p in self.parameters()), self._mirror.target.local)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in own_parameters(self) or name in own_buffers(self)
+        if name in _LOCAL_ATTRIBUTES or is_own or isinstance(value, (nn.Parameter, nn.Buffer)):
+            return super().__setattr__(name, value)
+        packer = _packer_for(value, self._mirror.target)
+        calls.call(packer, "setattr", (self, name, value), {}, watch=False)
+
+    def __delattr__(self, name: str) -> None:
+        self._call("delattr", name)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        packer = _packer_for(module, self._mirror.target)
+        calls.call(packer, "method", (self, "add_module", name, module), {}, watch=False)
+
+    def _any(self, fact: str) -> bool:
+        return any(node._facts[fact] for node in self.modules() if isinstance(node, RemoteModule))
+
+    def train(self, mode: bool = True) -> "RemoteModule":
+        if self._any("custom_train"):
+            self._call("method", "train", mode)
+            return self
+        return super().train(mode)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._facts["custom_state"]:
+            return super().state_dict(*args, **kwargs)
+        destination = kwargs.pop("destination", None)
+        state = self._call("method", "state_dict", *args, **kwargs)
+        if destination is None:
+            return state
+        destination.update(state)
+        return destination
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *details: Any) -> None:
+        if not self._facts["custom_state"]:
+            return super()._load_from_state_dict(state, prefix, *details)  # type: ignore[no-untyped-call]
+        # The real module loads its whole subtree. The children then find what they already hold.
+        _, _, missing, unexpected, _ = details
+        given = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+        own = {key.removeprefix(prefix): value for key, value in given.items()}
+        packer = Packer(self._mirror.target, lambda _: None)
+        lacking, extra = calls.call(packer, "load_state", (self, own), {}, watch=False)
+        missing += [prefix + key for key in lacking]
+        unexpected += [prefix + key for key in extra]
+        for name, child in self.named_children():
+            state.update(child.state_dict(prefix=f"{prefix}{name}."))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RemoteModule":
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        # The worker's module still holds the old tensors, and with them their memory.
+        session = self._mirror.target.session
+        if self._number == 0 and not session.connection.ended:
+            tensors = (*self.parameters(), *self.buffers())
+            if all(session_of(tensor) is session for tensor in tensors):
+                self._call("identity")
+            else:
+                session.note("vacate", self._mirror.handle)
+                self._mirror.distrust_worker()
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        children = own_children(self)
+        if type(key) is int and self._is_sequence:
+            return list(children.values())[key]
+        return self._call("operator", "getitem", key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        packer = _packer_for(value, self._mirror.target)
+        calls.call(packer, "operator", (self, "setitem", key, value), {}, watch=False)
+
+    def __len__(self) -> int:
+        return len(own_children(self)) if self._is_sequence else int(self._call("len"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(own_children(self).values() if self._is_sequence else self._call("iter"))
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _is_sequence(self) -> bool:
+        return self._facts["kind"].endswith(("container.Sequential", "container.ModuleList"))
+
+    def _get_name(self) -> str:
+        return f"Remote{self._facts['kind'].rpartition('.')[2]}"
+
+    def extra_repr(self) -> str:
+        return str(self._facts["extra_repr"])
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return calls.run(self._mirror.target, copy.deepcopy, (self,), {}, keep_result=True)
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        raise TypeError("a RemoteModule cannot be pickled. Save its state_dict() instead.")
+
+
+def _packer_for(value: Any, target: targets.Target) -> Packer:
+    """Sends a module's parameters and buffers to the device, as copies that are then its own."""
+    is_local = isinstance(value, nn.Module) and not isinstance(value, RemoteModule)
+    own = (*value.parameters(), *value.buffers()) if is_local else ()
+    packer = Packer(target, lambda tensor: target if tensor is value else None)
+    packer.gives_away = set(map(id, own))
+    return packer
+
+
+def _make_node(mirror: Mirror, number: int) -> RemoteModule:
+    node = object.__new__(RemoteModule)
+    nn.Module.__init__(node)
+    vars(node).update(_mirror=mirror, _number=number)
+    return node
+
+
+def _from_reply(reply: calls.CallReply, index: int, description: list[Any]) -> Any:
+    mirror = Mirror(reply.target, _make_node)
+    root = mirror.node(0)
+    mirror.refresh(reply, description)
+    mirror.handle = reply.adopt(index, mirror)
+    return root
+
+
+def _attachment(node: RemoteModule, packer: Packer) -> tuple[Any, ...]:
+    mirror = node._mirror
+    packer.require(mirror.target.session, "a RemoteModule")
+    if mirror not in packer.mirrors:
+        packer.mirrors.append(mirror)
+    return "module", packer.mirrors.index(mirror), node._number
+
+
+attachers[RemoteModule] = _attachment
+calls.proxy_makers["mirror"] = _from_reply

@@ -1,0 +1,247 @@
+"""Pickles a call. Tensors, proxies and code objects go beside the pickle, as attachments."""
+
+import contextlib
+import io
+import marshal
+import platform
+import sys
+import threading
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from ..backend import targets
+from ..backend.generators import RemoteGenerator
+from ..backend.storage import address_of, owner_of
+from ..backend.targets import TYPE, Target
+from ..errors import RemoteError
+from ..protocol.commands import GradRole
+from ..protocol.tensors import disassemble, has_parts, layout_of
+from ..session import reports
+from ..session.session import Session
+from . import own_code
+
+# How each kind of proxy attaches itself to a call. The modules that define them fill this in.
+attachers: dict[type, Callable[[Any, "Packer"], tuple[Any, ...]]] = {}
+
+_KEPT_PER_WORKER = 1024
+_KEPT_BYTES_PER_WORKER = 64 << 20
+# cloudpickle's list of modules to pickle by value is global, so ours are on it only briefly.
+_by_value_lock = threading.RLock()
+
+
+def attached(index: int, attributes: dict[str, Any] | None = None) -> Any:
+    """Stands, in a pickle, for an attachment. The worker has its own function of this name."""
+    raise NotImplementedError
+
+
+def if_installed(module: str, name: str | None) -> Any:
+    """Stands for remotedev itself, which the user's modules import and a worker need not have."""
+    raise NotImplementedError
+
+
+class _Kept:
+    """Bytes that the worker keeps for as long as this object lives."""
+
+    def __init__(self, session: Session, data: bytes) -> None:
+        self.handle, self.size = session.lease(self), len(data)
+        session.note("keep", self.handle, data)
+
+
+class _Sent:
+    def __init__(self) -> None:
+        self.kept: OrderedDict[Hashable, _Kept] = OrderedDict()
+        self.size = 0
+        self.packages: dict[str, bool] = {}
+
+
+_sent: weakref.WeakKeyDictionary[Session, _Sent] = weakref.WeakKeyDictionary()
+
+
+def location_of(tensor: Tensor) -> tuple[Any, list[Any]]:
+    if not has_parts(tensor):
+        return None, [(address_of(tensor), layout_of(tensor))]
+    form, parts = disassemble(tensor)
+    return tuple(form), [(address_of(part), layout_of(part)) for part in parts]
+
+
+def session_of(tensor: Tensor) -> Session | None:
+    if tensor.is_cpu or tensor.device.type != TYPE:
+        return None
+    return owner_of(disassemble(tensor)[1][0] if has_parts(tensor) else tensor).session
+
+
+def role_of(tensor: Tensor) -> int:
+    if not tensor.requires_grad:
+        return GradRole.NONE.value
+    return (GradRole.LEAF if tensor.is_leaf else GradRole.INTERIOR).value
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, target: Target, place: Callable[[Tensor], Target | None]) -> None:
+        """`place` says where a tensor that is not on the worker goes. None means the worker's CPU."""
+        self._buffer = io.BytesIO()
+        super().__init__(self._buffer, 5)
+        self.target = target
+        self.attachments: list[tuple[Any, ...]] = []
+        self.inputs: list[Any] = []  # What each attachment is on this side.
+        self.originals: dict[int, Tensor] = {}  # For the inputs that are copies made for this call.
+        self.mirrors: list[Any] = []
+        self.companions: list[Any] = []  # To keep in step, although the call does not name them.
+        self.keep_alive: list[Any] = []
+        self.sends_gradients = True
+        self.gives_away: set[int] = set()  # Tensors whose copies outlive the call, by id.
+        self._place = place
+        self._registered: list[types.ModuleType] = []
+        self._package = ""
+        self._sent = _sent.get(target.session) or _sent.setdefault(target.session, _Sent())
+
+    def pack(self, value: Any, what: str) -> bytes:
+        with _by_value_lock:
+            try:
+                self.dump(value)
+            except (TypeError, AttributeError, cloudpickle.pickle.PicklingError) as error:
+                raise TypeError(
+                    f"cannot send {what} to worker {self.target.session.name!r}: {error}. Make it "
+                    "on the worker with dev.create(), or pass only data that can be pickled."
+                ) from error
+            finally:
+                while self._registered:
+                    cloudpickle.unregister_pickle_by_value(self._registered.pop())
+        data = self._buffer.getvalue()
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        return data
+
+    def once(self, key: Hashable, make: Callable[[], bytes]) -> int:
+        """The handle of some bytes, which are sent only if the worker does not have them."""
+        sent = self._sent
+        with _by_value_lock:
+            if key not in sent.kept:
+                sent.kept[key] = _Kept(self.target.session, make())
+                sent.size += sent.kept[key].size
+            sent.kept.move_to_end(key)
+            self.keep_alive.append(sent.kept[key])
+            while len(sent.kept) > _KEPT_PER_WORKER or sent.size > _KEPT_BYTES_PER_WORKER:
+                sent.size -= sent.kept.popitem(last=False)[1].size
+        return int(self.keep_alive[-1].handle)
+
+    def on_worker(self, tensor: Tensor, target: Target | None = None) -> Tensor:
+        session = self.target.session
+        if (holder := session_of(tensor)) is session:
+            return tensor
+        if holder:
+            holder.connection.check()
+        target = target or self._place(tensor) or targets.target_for(session, torch.device("cpu"))
+        return tensor.to(target.local)
+
+    def gradient_of(self, tensor: Tensor, copy: Tensor) -> Any:
+        if not (self.sends_gradients and tensor.is_leaf) or tensor.grad is None:
+            return None
+        self.keep_alive.append(tensor.grad.detach().to(copy.device))
+        return location_of(self.keep_alive[-1])
+
+    def _attach(self, value: Any, attachment: tuple[Any, ...], *more: Any) -> Any:
+        self.attachments.append(attachment)
+        self.inputs.append(value)
+        return attached, (len(self.inputs) - 1, *more)
+
+    def reducer_override(self, value: Any) -> Any:
+        if attacher := attachers.get(type(value)):
+            return self._attach(value, attacher(value, self))
+        if isinstance(value, Tensor):
+            is_wrapper = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+            if not (
+                is_wrapper
+                or value.is_meta
+                or value.is_quantized
+                or torch.nn.parameter.is_lazy(value)
+            ):
+                return self._tensor(value)
+        elif isinstance(value, types.CodeType):
+            return self._code(value)
+        elif isinstance(value, (types.FunctionType, type, types.ModuleType)):
+            return self._definition(value)
+        elif isinstance(value, torch.device) and value.type == TYPE:
+            target = targets.resolve(value.index)
+            self.require(target.session, f"the device {target}")
+            return self._attach(value, ("device", str(target.device)))
+        elif isinstance(value, RemoteGenerator):
+            self.require(value.target.session, "a generator")
+            return self._attach(value, ("generator", value.handle))
+        return NotImplemented
+
+    def require(self, session: Session, what: str) -> None:
+        if session is not self.target.session:
+            session.connection.check()
+            raise RemoteError(
+                f"{what} belongs to worker {session.name!r}, so it cannot go into a call on "
+                f"{self.target.session.name!r}. Only tensors move between workers."
+            )
+
+    def _tensor(self, tensor: Tensor) -> Any:
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if id(tensor) in self.gives_away and tensor.device != self.target.local:
+            copy = tensor.detach().to(self.target.local)
+            copy = torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+            vars(copy).update(vars(tensor))
+            copy.grad = None if tensor.grad is None else tensor.grad.to(copy.device)
+            tensor = copy
+        elif (copy := self.on_worker(tensor)) is not tensor:
+            self.originals[len(self.inputs)] = tensor
+        details = location_of(copy), role_of(tensor), is_parameter, self.gradient_of(tensor, copy)
+        return self._attach(copy, ("tensor", *details), vars(tensor) or None)
+
+    def _code(self, code: types.CodeType) -> Any:
+        session = self.target.session
+        theirs, ours = session.connection.facts["python"], platform.python_version()
+        if theirs.split(".")[:2] != ours.split(".")[:2]:
+            raise RemoteError(
+                f"{code.co_name!r} would go to worker {session.name!r} as bytecode, which its Python "
+                f"{theirs} cannot load from Python {ours}. Use the same minor version at both "
+                "ends, or install the module that defines it on both."
+            )
+
+        def first_time() -> bytes:
+            if sources := own_code.sources_imported_by(code, self._package):
+                session.note("sources", sources)
+            return marshal.dumps(code)
+
+        return self._attach(code, ("code", self.once((code, code.co_filename), first_time)))
+
+    def _definition(self, value: Any) -> Any:
+        is_module = isinstance(value, types.ModuleType)
+        name = value.__name__ if is_module else getattr(value, "__module__", None)
+        if name == __name__:
+            return NotImplemented
+        if isinstance(name, str) and name.partition(".")[0] == "remotedev":
+            return if_installed, (name, None if is_module else value.__qualname__)
+        if value is torch.Generator:
+            return getattr, (torch, "Generator")
+        module = sys.modules.get(name or "")
+        if module and self._goes_by_value(module):
+            self._package = module.__package__ or ""
+            if name not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                self._registered.append(module)
+        reduced = NotImplemented if is_module else super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            with contextlib.suppress(TypeError):
+                reports.classes_sent[str(name), value.__qualname__] = value
+        return reduced
+
+    def _goes_by_value(self, module: types.ModuleType) -> bool:
+        if not own_code.is_own(module):
+            return False
+        package, found = module.__name__.partition(".")[0], self._sent.packages
+        if not own_code.is_editable_install(package):
+            return True
+        if package not in found:
+            found[package] = self.target.session.ask("has_package", package)
+        return not found[package]

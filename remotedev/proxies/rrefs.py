@@ -1,0 +1,75 @@
+"""Hands tensors to and from hand-written RPC code, inside the peer that has them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backend import peer_copies
+from ..backend.storage import address_of, owner_of
+from ..backend.targets import TYPE
+from ..device import target_of
+from ..errors import RemoteError
+from ..links import rpc
+from ..links.rpc import OnPeer, RpcLink
+from ..protocol.tensors import has_parts, layout_of
+from ..session.connection import next_route
+from ..session.interrupts import HeldInterrupts
+from ..session.session import Session
+
+
+def _open_endpoint(session: Session) -> tuple[RpcLink, int]:
+    link, route = session.link, next_route()
+    session.connection.check()
+    if not isinstance(link, RpcLink):
+        raise RemoteError(
+            f"worker {session.name!r} ({link.description}) is not an RPC peer, so it cannot own an "
+            "RRef. Move the tensor to a peer's device first."
+        )
+    opened = link.call(OnPeer("relay_rrefs:open_endpoint"), link.key, route)
+    rpc.wait(opened, float("inf"), session.connection.check)
+    return link, route
+
+
+def to_rref(x: Tensor) -> Any:
+    """An RRef, owned by the tensor's RPC peer, to a copy of its present value."""
+    if not isinstance(x, Tensor) or x.device.type != TYPE or has_parts(x):
+        raise TypeError(
+            f"to_rref takes a dense tensor on a remote device, not {type(x).__name__} {x!r:.60}"
+        )
+    target = owner_of(x)
+    session, copy = target.session, peer_copies.next_copy()
+    session.synchronize()  # A tensor with no value raises here, not in someone else's code.
+    link, route = _open_endpoint(session)
+    collect = OnPeer("relay_rrefs:collect", returns_future=True)
+    with HeldInterrupts():
+        rref = link.make_rref(collect, link.key, route, copy, x.shape, x.dtype, str(target.device))
+        session.queue.append(("send", copy, route, address_of(x), layout_of(x)))
+    session.flush()
+    return rref
+
+
+def from_rref(rref: Any) -> Tensor:
+    """A tensor on the owner's device, holding a copy of the tensor that `rref` refers to."""
+    if not hasattr(rref, "owner_name"):
+        raise TypeError(f"from_rref takes an RRef, not a {type(rref).__name__}")
+    peer = rref.owner_name()
+    session = target_of(peer).session
+    link, route = _open_endpoint(session)
+    asked = link.call(OnPeer("relay_rrefs:describe"), rref)
+    described = rpc.wait(asked, float("inf"), session.connection.check)
+    if isinstance(described, str):
+        raise TypeError(f"from_rref takes an RRef to a dense tensor, not to a {described}")
+    shape, dtype, device = described
+    tensor = torch.empty(shape, dtype=dtype, device=target_of(f"{peer}/{device}").local)
+    copy, supply = peer_copies.next_copy(), OnPeer("relay_rrefs:supply", returns_future=True)
+    with HeldInterrupts():
+        supplied = link.call(supply, link.key, route, copy, session.connection.route, rref)
+        session.queue.append(
+            ("receive", copy, route, address_of(tensor), layout_of(tensor), dtype, True)
+        )
+    session.flush()
+    rpc.wait(
+        supplied, float("inf"), session.connection.check
+    )  # The owner may change it after this.
+    return tensor

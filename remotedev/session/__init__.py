@@ -1,0 +1,1 @@
+"""The ordered queue to one worker: batching, back-pressure, replies and heartbeats."""

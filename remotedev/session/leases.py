@@ -1,0 +1,41 @@
+"""Handles. Each lasts as long as some client object, whose death queues the worker's free."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import RemoteError
+from ..protocol.tensors import HANDLE_STEP
+
+# Above every real pointer, so that an address alone tells a remote tensor from a local one.
+_HANDLES = range(1 << 57, 1 << 63, HANDLE_STEP)
+
+
+class Lease(weakref.ref[Any]):
+    """Its callback is `queue.append`: C code, so it takes no lock and cannot swallow Ctrl-C."""
+
+    __slots__ = ("handle", "owner")
+    handle: int
+    owner: Any
+
+
+live: dict[int, Lease] = {}
+
+
+def _next_lap() -> range:
+    if len(live) > len(_HANDLES) - 1000:
+        raise RemoteError(f"{len(live):,} remote tensors are alive. Drop some, or join small ones.")
+    return _HANDLES
+
+
+# Round and round, so that a freed handle rests for millions of allocations before its next use.
+next_handle: Callable[[], int] = itertools.filterfalse(
+    live.__contains__, itertools.chain.from_iterable(iter(_next_lap, None))
+).__next__
+
+
+def lease(holder: object, handle: int, owner: Any, release: Callable[[Any], None]) -> int:
+    entry = live[handle] = Lease(holder, release)
+    entry.handle, entry.owner = handle, owner
+    return handle

@@ -1,0 +1,83 @@
+"""Shows where the client waits: `remotedev.waits()`, and spans in `torch.profiler`."""
+
+import contextlib
+import linecache
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..protocol.internals import private
+
+_PROFILER = private("torch.autograd.profiler")
+private("torch.autograd.profiler._is_profiler_enabled")
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+)
+_recording: list["Waits"] = []
+_UNOBSERVED = contextlib.nullcontext()
+
+
+class Waits:
+    """The source lines that made the client wait. Print it."""
+
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, int], tuple[int, float]] = {}
+
+    def _add(self, place: tuple[str, int], seconds: float) -> None:
+        count, total = self._lines.get(place, (0, 0.0))
+        self._lines[place] = count + 1, total + seconds
+
+    def __repr__(self) -> str:
+        if not self._lines:
+            return "No waits."
+        rows = [f"{'waits':>7} {'ms':>10}  line"]
+        for (file, line), (count, total) in sorted(self._lines.items(), key=lambda r: -r[1][1]):
+            source = linecache.getline(file, line).strip()
+            rows.append(f"{count:7} {total * 1000:10.1f}  {file}:{line}  {source}")
+        return "\n".join(rows)
+
+
+@contextlib.contextmanager
+def waits() -> Iterator[Waits]:
+    """Record, from every thread, the source lines that wait for a worker.
+
+    with remotedev.waits() as report:
+        train_one_step()
+    print(report)
+    """
+    report = Waits()
+    _recording.append(report)
+    try:
+        yield report
+    finally:
+        _recording.remove(report)
+
+
+def span(name: str) -> contextlib.AbstractContextManager[Any]:
+    if _PROFILER._is_profiler_enabled:
+        return torch.profiler.record_function(f"remotedev::{name}")
+    return _UNOBSERVED
+
+
+def waiting() -> contextlib.AbstractContextManager[Any]:
+    return _recorded() if _recording else span("wait")
+
+
+@contextlib.contextmanager
+def _recorded() -> Iterator[None]:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    place, start = (frame.f_code.co_filename, frame.f_lineno), time.perf_counter()
+    try:
+        with span("wait"):
+            yield
+    finally:
+        for report in _recording:
+            report._add(place, time.perf_counter() - start)

@@ -1,0 +1,1 @@
+"""The process that executes commands. It needs only torch installed: the rest travels with it."""

@@ -1,0 +1,71 @@
+"""The two halves of a copy to or from another worker. Each always releases the other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..protocol.exchange import CopyFailed, Exchange
+from ..protocol.tensors import CHUNK_BYTES, HANDLE_MASK, Layout, chunks
+from .failures import Effects, Failures
+from .store import Store
+from .templates import covers
+
+_OP = "a copy between workers"
+
+
+class Copies:
+    def __init__(
+        self,
+        store: Store,
+        failures: Failures,
+        exchange: Exchange,
+        fail: Callable[[Exception, str, Effects | None], dict[str, Any]],
+    ) -> None:
+        self._store = store
+        self._failures = failures
+        self._exchange = exchange
+        self._fail = fail
+
+    def send(self, copy: int, peer: int, address: int, layout: Layout) -> None:
+        if failure := self._failures.blame([address & HANDLE_MASK]):
+            return self._exchange.refuse(copy, peer, failure.error)
+        try:
+            self._exchange.send(copy, peer, self._store.view(address, layout))
+        except Exception as error:
+            self._exchange.refuse(copy, peer, self._fail(error, _OP, None))
+
+    def receive(
+        self, copy: int, peer: int, address: int, layout: Layout, dtype: torch.dtype, fresh: bool
+    ) -> None:
+        """`fresh` says that the destination was made for this copy and holds nothing yet."""
+        handle, cpu = address & HANDLE_MASK, torch.device("cpu")
+        if covers(self._store, handle, layout):
+            effects = Effects([], [handle], [handle], [], cpu, is_upload=True)
+        else:
+            effects = Effects([handle], [handle], [], [], cpu, is_upload=True)
+        good = self._failures.admit(effects)
+        targets: list[torch.Tensor] = []
+
+        def write(number: int, piece: torch.Tensor) -> None:
+            nonlocal good
+            try:
+                if good and not targets:
+                    whole = self._store.view(address, layout)
+                    targets.extend(chunks(whole, CHUNK_BYTES // dtype.itemsize))
+                if good:
+                    targets[number].copy_(piece)
+            except Exception as error:
+                good = False
+                self._fail(error, _OP, effects)
+
+        try:
+            like = torch.empty(layout[1], dtype=dtype, device="meta")
+            self._exchange.receive(copy, peer, like, write)
+        except CopyFailed as failed:
+            good = False
+            self._failures.skip(effects, self._failures.record(failed.error))
+        if good:
+            self._failures.succeeded(effects)
+        elif fresh or targets:  # It has no earlier value to go back to.
+            self._failures.ruin(handle)

@@ -1,0 +1,111 @@
+"""The worker's own devices: listing, waiting, memory and random state, for any device type."""
+
+import os
+import platform
+import resource
+import sys
+from typing import Any
+
+import torch
+
+from .store import Store
+
+
+def available() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return ["cpu"]
+    count = _module(accelerator).device_count()
+    return ["cpu", *(f"{accelerator.type}:{index}" for index in range(count))]
+
+
+def _module(device: torch.device) -> Any:
+    return getattr(torch, device.type)
+
+
+class Devices:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._in_use: list[torch.device] = []
+
+    def open(self, name: str, seed: int) -> None:
+        self._in_use.append(torch.device(name))
+        self.seed(name, seed)
+
+    def select(self, device: torch.device) -> None:
+        """Make `device` the one that code means when it names no index."""
+        if device.type != "cpu" and hasattr(_module(device), "set_device"):
+            _module(device).set_device(device)
+
+    def synchronize(self) -> None:
+        for device in self._in_use:
+            if device.type == "mps":
+                torch.mps.synchronize()
+            elif device.type != "cpu":
+                _module(device).synchronize(device)
+
+    def ruined(self) -> str | None:
+        """The error that every later op would raise, if there is one."""
+        for last_try in (False, True):  # The first may only flush out an error that passes.
+            try:
+                self.synchronize()
+                return None
+            except RuntimeError as error:
+                if last_try:
+                    return str(error)
+        return None
+
+    def seed(self, name: str, seed: int) -> None:
+        self.set_rng_state(name, torch.Generator(name).manual_seed(seed).get_state())
+
+    def get_rng_state(self, name: str) -> bytes:
+        device = torch.device(name)
+        on_cpu = device.type == "cpu"
+        state = torch.get_rng_state() if on_cpu else _module(device).get_rng_state(device)
+        return bytes(state.tolist())
+
+    def set_rng_state(self, name: str, state: torch.Tensor) -> None:
+        device = torch.device(name)
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            _module(device).set_rng_state(state, device)
+
+    def query(self, name: str, question: str) -> Any:
+        """Call one of the device module's functions, or give the CPU's nearest answer."""
+        device = torch.device(name)
+        if device.type == "cpu":
+            return self._query_cpu(question)
+        function = getattr(_module(device), question, None)
+        if function is None:
+            raise NotImplementedError(f"torch.{device.type} has no {question}()")
+        self.select(device)
+        return function()
+
+    def _query_cpu(self, question: str) -> Any:
+        match question:
+            case "memory_allocated" | "memory_reserved":
+                return self._store.bytes_held(torch.device("cpu"))
+            case "max_memory_allocated" | "max_memory_reserved":
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+                return peak if sys.platform == "darwin" else peak * 1024
+            case "mem_get_info":
+                total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+                free = _proc_field("meminfo", "MemAvailable")
+                return int(free.split()[0]) * 1024 if free else total, total
+            case "get_device_name":
+                return _proc_field("cpuinfo", "model name") or platform.machine()
+            case "is_bf16_supported":
+                return True
+            case "empty_cache" | "reset_peak_memory_stats":
+                return None
+        raise NotImplementedError(f"{question}() has no meaning for a CPU worker")
+
+
+def _proc_field(file: str, field: str) -> str | None:
+    if os.path.exists(f"/proc/{file}"):
+        with open(f"/proc/{file}") as lines:
+            for line in lines:
+                if line.startswith(field):
+                    return line.partition(":")[2].strip()
+    return None

@@ -1,0 +1,71 @@
+"""The tensors that a Python call is given, and what it did to them."""
+
+from typing import Any
+
+import torch
+
+from ..protocol import internals
+from ..protocol.commands import GradRole
+from ..protocol.tensors import HANDLE_MASK, Layout, assemble
+from .results import placement
+from .store import Store
+
+# (Form or None, [(address, layout), ...])
+Location = tuple[Any, list[tuple[int, Layout]]]
+
+
+def handles_in(location: Location) -> list[int]:
+    return [address & HANDLE_MASK for address, _ in location[1]]
+
+
+def tensor_at(store: Store, location: Location) -> torch.Tensor:
+    form, places = location
+    parts = [store.view(*place).detach() for place in places]
+    for handle in handles_in(location):
+        store.expose(handle)
+    return assemble(form, parts) if form else parts[0]
+
+
+def parameter_at(store: Store, location: Location, reuse: Any = None) -> torch.Tensor:
+    """The same client parameter gives the same object here, for as long as anything holds it."""
+    key = location[1][-1]
+    data = tensor_at(store, location)
+    parameter = store.parameters.get(key) if reuse is None else reuse
+    if parameter is None:
+        parameter = torch.nn.Parameter(data, requires_grad=False)
+    elif placement(parameter) != placement(data):
+        parameter.requires_grad_(False).data = data
+    store.parameters[key] = parameter
+    return parameter
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else internals.version_of(tensor)
+
+
+class Input:
+    """`leaf` collects the gradient of `tensor`, which is what the call sees."""
+
+    def __init__(self, leaf: torch.Tensor, role: int, gradient: torch.Tensor | None) -> None:
+        if leaf.requires_grad != bool(role):
+            leaf.requires_grad_(bool(role))
+        if gradient is not None or leaf.grad is not None:
+            leaf.grad = gradient
+        self.leaf = self.tensor = leaf
+        if role == GradRole.INTERIOR and leaf.layout is torch.strided:
+            # The same memory, but not a leaf, so that the call may change it in place.
+            self.tensor = internals.unsafe_view(leaf, leaf.shape)
+        self.tracked = bool(role)
+        self.gradient = gradient
+        self._history = self.tensor.grad_fn
+        self._version = _version(self.tensor)
+        self._placement = placement(self.tensor)
+
+    def was_written(self) -> bool:
+        return _version(self.tensor) != self._version
+
+    def was_moved(self) -> bool:
+        return bool(placement(self.tensor) != self._placement)
+
+    def has_new_history(self) -> bool:
+        return self.tensor.grad_fn is not self._history

@@ -1,0 +1,160 @@
+"""Describes results that the client could not predict, and holds them until it names them."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..protocol import internals
+from ..protocol.tensors import disassemble, has_parts, layout_of
+from ..protocol.values import Encoder, NotPlain, class_name
+from .store import Store
+
+
+class _Cycle(Exception):
+    """A container holds itself, so it has to stay on the worker."""
+
+    def __init__(self, container: object) -> None:
+        self.container = container
+
+
+@lru_cache(maxsize=256)
+def _methods_of(kind: type) -> list[str]:
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__[:-1]):
+        found.update(vars(base))
+    routines = (staticmethod, classmethod)
+    return [
+        name
+        for name, value in found.items()
+        if isinstance(value, routines) or (callable(value) and hasattr(value, "__get__"))
+    ]
+
+
+def methods_of(value: object) -> list[str]:
+    """The names that the client may call without first asking what they are."""
+    own = getattr(value, "__dict__", ())
+    kind: Any = type(value)
+    return [name for name in _methods_of(kind) if name not in own]
+
+
+class Results(Encoder):
+    """Encodes one reply. It stays in the store, under the ticket, until the client drops that."""
+
+    def __init__(self, store: Store, inputs: list[Any], *, exposed: bool) -> None:
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+        self._store = store
+        self._exposed = exposed
+        self._inputs = inputs
+        self._input_index: dict[int, int] | None = None
+        self._tensor_index: dict[int, int] = {}
+        self._described: list[Any] = []
+        self._storage_index: dict[int, int] = {}
+        self._storages: list[list[Any]] = []
+        self._storage_owners: list[torch.Tensor] = []
+        self._objects: list[Any] = []
+        self.known: dict[int, int] = {}  # Handles of storages that are not exposed, by identity.
+
+    def message(self, value: Any, **more: Any) -> dict[str, Any]:
+        return {"value": value, "tensors": self._described, "storages": self._storages, **more}
+
+    def bind(self, storages: list[tuple[int, int]], objects: list[tuple[int, int]]) -> None:
+        for index, handle in storages:
+            self._store.adopt(handle, self._storage_owners[index])
+            if self._exposed:
+                self._store.expose(handle)
+            self._storages[index][0] = handle
+        for index, handle in objects:
+            self._store.table[handle] = [self._objects[index]]
+        for tensor, (_, parts, is_parameter, _) in zip(self.tensors, self._described, strict=True):
+            handle = self._storages[parts[-1][0]][0]
+            if is_parameter and handle and not has_parts(tensor):
+                address = handle + tensor.storage_offset() * tensor.itemsize
+                self._store.parameters[address, layout_of(tensor)] = tensor
+
+    def encode(self, value: Any) -> Any:
+        try:
+            return super().encode(value)
+        except _Cycle as cycle:
+            if cycle.container is not value or id(value) in self._open:
+                raise
+            return self.keep(value)
+
+    def cyclic(self, value: Any) -> Any:
+        raise _Cycle(value)
+
+    def other(self, value: Any) -> Any:
+        if self._input_index is None:
+            self._input_index = {id(item): index for index, item in enumerate(self._inputs)}
+        if id(value) in self._input_index:
+            return ["input", self._input_index[id(value)]]
+        if is_describable(value):
+            return ["tensor", self.add_tensor(value)]
+        kind = type(value)
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            children, context = list(value), None
+        elif kind in internals.pytree_nodes:
+            children, context = internals.pytree_nodes[kind].flatten_fn(value)
+        else:
+            return self.keep(value)
+        try:
+            context = Encoder().encode(context)
+        except NotPlain:
+            return self.keep(value)
+        # The client takes the object instead if it does not know the class.
+        return ["container", self.keep(value, []), context, *map(self.encode, children)]
+
+    def keep(self, value: Any, methods: list[str] | None = None) -> list[Any]:
+        self._objects.append(value)
+        methods = methods_of(value) if methods is None else methods
+        return ["object", len(self._objects) - 1, class_name(type(value)), methods]
+
+    def add_tensor(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self._tensor_index:
+            if has_parts(tensor):
+                form, parts = disassemble(tensor)
+                body = [list(form), [self._dense(part) for part in parts]]
+            else:
+                body = [None, [self._dense(tensor)]]
+            self._tensor_index[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            self._described.append([*body, is_parameter, tensor.requires_grad and tensor.is_leaf])
+        return self._tensor_index[id(tensor)]
+
+    def _dense(self, tensor: torch.Tensor) -> list[Any]:
+        storage = tensor.untyped_storage()
+        identity = internals.storage_identity(storage)
+        if identity not in self._storage_index:
+            self._storage_index[identity] = len(self._storages)
+            handle = self.known.get(identity) or self._store.handle_of(storage)
+            self._storages.append([handle, storage.nbytes(), str(tensor.device)])
+            self._storage_owners.append(tensor.detach())
+        return [
+            self._storage_index[identity],
+            tensor.storage_offset(),
+            str(tensor.dtype),
+            list(tensor.shape),
+            tensor.stride(),
+            tensor.is_conj(),
+            tensor.is_neg(),
+        ]
+
+
+def is_describable(value: object) -> bool:
+    """Whether a remote tensor can stand for this value."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not (value.is_quantized or value.is_meta or value.is_mkldnn)
+        and not torch.nn.parameter.is_lazy(value)
+    )
+
+
+def placement(tensor: torch.Tensor) -> Any:
+    """Changes when a tensor is resized, restrided or pointed at other memory."""
+    if has_parts(tensor):
+        form, parts = disassemble(tensor)
+        return form, [placement(part) for part in parts]
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,0 +1,84 @@
+"""The worker's main loop, and the forwarding of what its code prints or warns."""
+
+import atexit
+import faulthandler
+import io
+import os
+import platform
+import socket
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from ..protocol.internals import torch_version_problem
+from ..protocol.values import class_name
+from . import devices
+from .executor import Executor
+from .port import LinkEnded, Port
+from .supervisor import Output
+
+
+class _Forwarded(io.RawIOBase):
+    """Prints travel on the link, so that they arrive before the reply to the call that made them."""
+
+    def __init__(self, port: Port, name: str) -> None:
+        self._port = port
+        self._pid = os.getpid()
+        self.name = name
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 2
+
+    def write(self, data: Any) -> int:
+        if os.getpid() != self._pid:
+            return os.write(2, data)
+        self._port.event("print", self.name, bytes(data).decode(errors="replace"))
+        return len(data)
+
+
+def _forward_output(port: Port) -> None:
+    for name in ("stdout", "stderr"):
+        raw = _Forwarded(port, name)
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True)
+        setattr(sys, name, stream)
+
+    def show(message: object, category: type, filename: str, line: int, *_: object) -> None:
+        classes = [class_name(kind) for kind in category.__mro__]
+        port.event("warning", classes, str(message), filename, line)
+
+    warnings.simplefilter("always")  # The client's filters decide.
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
+def serve(source: int, output: Output, options: dict[str, Any]) -> None:
+    if problem := torch_version_problem():
+        return output.event("unfit", sys.executable, torch.__version__, problem)
+    faulthandler.enable(2)
+    if options["threads"]:
+        torch.set_num_threads(options["threads"])
+    port = Port(source, output, options["route"])
+    executor = Executor(port, options["route"], options["name"])
+    facts = {
+        "pid": os.getpid(),
+        "host": socket.gethostname(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "byteorder": sys.byteorder,
+        "devices": devices.available(),
+    }
+    try:
+        _forward_output(port)
+        port.event("hello", facts)
+        while True:
+            executor.run_batch(port.next_batch())
+    except LinkEnded:
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        warnings.showwarning = lambda *_: None  # type: ignore[assignment]
+        # The user's objects get to close their files, without torch's slow teardown.
+        executor.close()
+        atexit._run_exitfuncs()

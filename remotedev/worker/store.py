@@ -1,0 +1,105 @@
+"""Everything the client holds a handle to, and the views that its addresses stand for."""
+
+import weakref
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..protocol import internals
+from ..protocol.tensors import HANDLE_MASK, Layout, extent, set_lazy_bits
+
+
+class Opaque(tuple[Layout, Any]):
+    """A result that only a backward op reads, whose real shape the client could not know."""
+
+
+@lru_cache(maxsize=16384)
+def interned(layout: Layout) -> Layout:
+    """Equal layouts as one object, so that the hot path compares them by identity."""
+    return layout
+
+
+def alias(storage: Any, offset: int, layout: Layout) -> torch.Tensor:
+    dtype, shape, strides, conj, neg = layout
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    return set_lazy_bits(tensor.set_(storage, offset, shape, strides), conj, neg)
+
+
+class Store:
+    def __init__(self) -> None:
+        # A storage's entry is (layout, tensor): the tensor that made it, and how the client
+        # sees that one, if it does.
+        self.table: dict[Any, Any] = {}
+        # Storages that the client has but no op has made: (layout, device).
+        self.reserved: dict[int, tuple[Layout, torch.device]] = {}
+        # Storages that Python code on the worker has seen, and so may hand back.
+        self._handles: dict[int, int] = {}
+        self.exposed: dict[int, int] = {}
+        self.parameters: weakref.WeakValueDictionary[Any, torch.Tensor]
+        self.parameters = weakref.WeakValueDictionary()
+
+    def view(self, address: int, layout: Layout) -> torch.Tensor:
+        """A new tensor object. It shares a version counter with the storage's other views."""
+        handle = address & HANDLE_MASK
+        entry = self.table.get(handle) or self._allocate(handle)
+        base: torch.Tensor = entry[1]
+        if type(entry) is Opaque:
+            if address == handle and entry[0] == layout:
+                return base
+            raise NotImplementedError(
+                "this tensor is workspace that only its op's backward pass can read"
+            )
+        dtype, shape, strides, conj, neg = layout
+        offset = (address - handle) // dtype.itemsize
+        if base.dtype is not dtype:
+            return alias(base.untyped_storage(), offset, layout)
+        view = base.as_strided(shape, strides, offset)
+        return set_lazy_bits(view, conj, neg) if conj or neg else view
+
+    def _allocate(self, handle: int) -> tuple[None, torch.Tensor]:
+        if handle not in self.reserved:
+            raise RuntimeError("a tensor was used that an interrupted call never finished making")
+        layout, device = self.reserved[handle]
+        zeros = torch.zeros(extent(layout), dtype=torch.uint8, device=device)
+        entry = self.table[handle] = None, alias(zeros.untyped_storage(), 0, layout)
+        del self.reserved[handle]
+        return entry
+
+    def nbytes(self, handle: int) -> int:
+        if handle in self.reserved:
+            return extent(self.reserved[handle][0])
+        entry = self.table.get(handle)
+        return int(entry[1].untyped_storage().nbytes()) if type(entry) is tuple else -1
+
+    def adopt(self, handle: int, tensor: torch.Tensor) -> None:
+        """Give a handle to the storage of a tensor that other code made and may still use."""
+        if tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
+            base = alias(tensor.untyped_storage(), 0, (tensor.dtype, (0,), (1,), False, False))
+        else:
+            base = tensor.detach()
+        self.table[handle] = None, base
+
+    def expose(self, handle: int) -> None:
+        if handle not in self.exposed:
+            identity = internals.storage_identity(self.table[handle][1].untyped_storage())
+            self.exposed[handle] = identity
+            self._handles[identity] = handle
+
+    def handle_of(self, storage: Any) -> int | None:
+        return self._handles.get(internals.storage_identity(storage))
+
+    def forget(self, handle: int) -> None:
+        """The rare half of a free. The executor does the common half itself."""
+        self.reserved.pop(handle, None)
+        identity = self.exposed.pop(handle, None)
+        if identity is not None and self._handles.get(identity) == handle:
+            del self._handles[identity]
+
+    def bytes_held(self, device: torch.device) -> int:
+        sizes = {}
+        for entry in self.table.values():
+            if isinstance(entry, tuple) and entry[1] is not None and entry[1].device == device:
+                storage = entry[1].untyped_storage()
+                sizes[internals.storage_identity(storage)] = storage.nbytes()
+        return sum(sizes.values())

@@ -1,0 +1,116 @@
+"""Loads the client's pickles, and notices when a call changes something that came by value."""
+
+import hashlib
+import importlib
+import importlib.abc
+import importlib.util
+import io
+import linecache
+import pickle
+import sys
+import types
+from typing import Any
+
+import torch
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype})
+_BY_IDENTITY = (torch.Tensor, type, types.FunctionType, types.ModuleType)
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, attachments: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._attachments = attachments
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "remotedev.proxies.pickling":
+            return {"attached": self._attached, "if_installed": _if_installed}[name]
+        try:
+            return super().find_class(module, name)
+        except ModuleNotFoundError as error:
+            raise missing_package(error) from None
+
+    def _attached(self, index: int, attributes: dict[str, Any] | None = None) -> Any:
+        if attributes:
+            vars(self._attachments[index]).update(attributes)
+        return self._attachments[index]
+
+
+def missing_package(error: ModuleNotFoundError) -> ModuleNotFoundError:
+    return ModuleNotFoundError(
+        f"No module named {error.name!r} on the worker. Install its package for {sys.executable}.",
+        name=error.name,
+    )
+
+
+def _if_installed(module: str, name: str | None) -> Any:
+    try:
+        found = importlib.import_module(module)
+    except ImportError:
+        return None
+    return getattr(found, name) if name else found
+
+
+class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports the user's own modules, which the client sent because a function imports them."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, tuple[str, str, bool]] = {}  # path, text, is a package
+
+    def add(self, sources: dict[str, tuple[str, str, bool]]) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        for name, source in sources.items():
+            if self.sources.get(name) != source:
+                sys.modules.pop(name, None)
+        self.sources.update(sources)
+
+    def find_spec(self, name: str, *_: Any) -> Any:  # type: ignore[override]
+        if name not in self.sources:
+            return None
+        return importlib.util.spec_from_loader(name, self, is_package=self.sources[name][2])
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        path, text, _ = self.sources[module.__name__]
+        module.__file__ = path
+        linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
+        exec(compile(text, path, "exec"), vars(module))
+
+
+class Watch:
+    """Digests of a call's arguments. Tensors, code and attachments count by identity alone."""
+
+    def __init__(self, arguments: dict[Any, Any], attachments: list[Any]) -> None:
+        self._shared = {id(item): item for item in attachments}
+        self._arguments = {
+            key: value
+            for key, value in arguments.items()
+            if type(value) not in _IMMUTABLE and id(value) not in self._shared
+        }
+        self._before = {key: self._digest(value) for key, value in self._arguments.items()}
+
+    def changed(self) -> list[Any]:
+        items = self._arguments.items()
+        return [key for key, value in items if self._digest(value) != self._before[key]]
+
+    def _digest(self, value: object) -> bytes | None:
+        shared = self._shared
+
+        class Digester(pickle.Pickler):
+            def persistent_id(self, item: Any) -> Any:
+                kind = type(item)
+                if kind in (str, bytes):  # By value, because pickle would compare identities.
+                    return hash(item)
+                if kind in _IMMUTABLE:
+                    return None
+                if id(item) in shared or isinstance(item, _BY_IDENTITY):
+                    shared[id(item)] = item  # Alive, so that its id is not reused.
+                    return id(item)
+                return None
+
+        buffer = io.BytesIO()
+        try:
+            Digester(buffer, 5).dump(value)
+        except Exception:  # What the call put in it cannot be pickled, which is a change too.
+            return None
+        return hashlib.sha1(buffer.getbuffer(), usedforsecurity=False).digest()
