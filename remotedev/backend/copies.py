@@ -73,6 +73,9 @@ def to_copy(tensor: Tensor, **options: Any) -> Tensor:
     # Nothing is pinned, and a download is complete when it returns.
     options.pop("non_blocking", None)
     options.pop("pin_memory", None)
+    if type(tensor) is not Tensor:  # A subclass may redefine anything, as a lazy parameter does.
+        with internals.NoTorchFunction():
+            tensor = tensor.data
     device = options.get("device") or tensor.device
     result: Tensor
     if device == tensor.device:

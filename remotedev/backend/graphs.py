@@ -80,3 +80,24 @@ class OnWorker(torch.autograd.Function):
 def attach(recording: Recording) -> list[Any]:
     untracked = [t for t in recording.rewritten if all(t is not i for i in recording.inputs)]
     return list(OnWorker.apply(recording, *recording.inputs, *untracked))  # type: ignore[no-untyped-call]
+
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class CutOff(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensors: list[Tensor], _: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            "backward reached a tensor that was computed from parameters which only its worker "
+            "has. Make their module a RemoteModule, run backward inside dev.run(), or detach it."
+        )
+
+
+def cut_off(tensors: list[Tensor]) -> None:
+    """Make backward through these an error, since a detached tensor would lose gradients quietly."""
+    CutOff.apply(tensors, _ANCHOR)

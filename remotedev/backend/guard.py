@@ -25,12 +25,10 @@ def make_guard() -> object:
     ]
 
     class Guard(internals.DeviceGuard):  # type: ignore[misc,name-defined]
-        pass
+        # On this very class: a longer look-up would notice the exception, and clear it.
+        type_ = map({None: internals.PRIVATE_USE}.get, map(_fetch, *columns)).__next__
 
-    guard = Guard()
-    guard.type_ = map({None: internals.PRIVATE_USE}.get, map(_fetch, *columns)).__next__
-    guard.ring = _ring  # Torch keeps the guard for good, and so the ring.
-    return guard
+    return Guard()
 
 
 def take_exception() -> BaseException | None:

@@ -49,7 +49,7 @@ efficient_attention = private("torch.ops.aten._scaled_dot_product_efficient_atte
 cudnn_attention = private("torch.ops.aten._scaled_dot_product_cudnn_attention.default")
 
 _ForceKeys = private("torch._C._ForceDispatchKeyGuard")
-_NoTorchFunction = private("torch._C.DisableTorchFunction")
+NoTorchFunction = private("torch._C.DisableTorchFunction")
 _without_modes = private("torch.utils._python_dispatch._disable_current_modes")
 _mode_count = private("torch._C._len_torch_dispatch_stack")
 _frames = private("torch._C._dynamo.eval_frame")
@@ -97,7 +97,7 @@ def plain_dispatch(*, inference: bool = False) -> Iterator[None]:
     """Set aside the caller's modes, transforms and autocast."""
     with (
         _without_modes() if _mode_count() else contextlib.nullcontext(),
-        _NoTorchFunction(),
+        NoTorchFunction(),
         torch.inference_mode() if inference else contextlib.nullcontext(),
         _ForceKeys(_USUAL_KEYS, _AUTOCAST_KEYS),
     ):

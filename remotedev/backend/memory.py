@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..protocol.tensors import extent, layout_of
-from . import storage
+from . import internals, storage
 from .dispatch import generic, kernel_for
 from .operators import Operator
 
@@ -51,8 +51,9 @@ def set_empty(tensor: Tensor) -> Tensor:
 
 def can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """Lets `Module.to` keep each Parameter, so that ties and optimizers survive the move."""
-    special = any(t.is_meta or t.is_quantized or _is_wrapper(t) for t in (tensor, other))
-    return tensor.layout == other.layout and tensor.is_nested == other.is_nested and not special
+    with internals.NoTorchFunction():  # A lazy parameter refuses most questions.
+        special = any(t.is_meta or t.is_quantized or _is_wrapper(t) for t in (tensor, other))
+        return tensor.layout == other.layout and tensor.is_nested == other.is_nested and not special
 
 
 def _is_wrapper(tensor: Tensor) -> bool:

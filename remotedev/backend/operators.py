@@ -87,6 +87,7 @@ def operator_named(name: str) -> Operator:
         overwrites=base in op_tables.OVERWRITING or (is_aten and _only_fills_outputs(written)),
         returned=tuple(map(argument_returned, schema.returns)),
         always_waits=base in op_tables.ALWAYS_WAIT
+        or base.startswith(("quantize_", "_make_per_"))
         or (returns_data and base not in op_tables.OPAQUE_OUTPUTS)
         or any(r.alias_info and not r.alias_info.is_write for r in schema.returns),
         learnable=is_aten and torch.Tag.dynamic_output_shape not in op.tags,

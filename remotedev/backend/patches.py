@@ -1,5 +1,6 @@
 """Every change that remotedev makes to torch's Python code. Local tensors pass straight through."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +72,27 @@ def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _native_new_storage = private("torch._C.StorageBase.__new__")
+
+
+def _on_own_device(name: str) -> Callable[..., Any]:
+    """These constructors ask the device guard for an index, and ours can only say 0."""
+    native = getattr(torch.Tensor, name)
+
+    @functools.wraps(native)
+    def construct(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.is_cpu or self.device.type != TYPE or kwargs.get("device") is not None:
+            return native(self, *args, **kwargs)
+        if name == "new" and self.layout is not torch.strided:
+            return native(self, *args, **kwargs)
+        if name == "new" and not args:
+            return self.new_empty(0)
+        if name == "new" and torch.is_storage(args[0]):
+            return self.new_empty(0).set_(args[0])
+        if name == "new" and len(args) == 1 and torch.is_tensor(args[0]):
+            return args[0].view_as(args[0])
+        return native(self, *args, **kwargs | {"device": self.device})
+
+    return construct
 
 
 @_wraps("torch.UntypedStorage.new")
@@ -146,6 +168,17 @@ def _compile(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
+def _as_on_the_worker(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """For Python code in torch that picks a precision by device type."""
+    if _is_remote(kwargs.get("device")):
+        kwargs = kwargs | {"device": targets.resolve(kwargs["device"]).device}
+    return wrapped(*args, **kwargs)
+
+
+if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+    _wraps("torch.nn.LinearCrossEntropyOptions._adjust")(_as_on_the_worker)
+
+
 def _patch_autocast() -> None:
     """With plain functions, because Dynamo and TorchScript look at this class."""
     kind: Any = torch.autocast
@@ -201,4 +234,6 @@ def apply() -> None:
     torch.Generator = generators.Generator  # type: ignore[misc]
     for name, function in _ACCELERATOR_FUNCTIONS.items():
         setattr(torch.accelerator, name, function)
+    for name in ("new", "new_tensor"):
+        setattr(torch.Tensor, name, _on_own_device(name))
     _patch_autocast()

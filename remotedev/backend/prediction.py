@@ -91,7 +91,10 @@ def _predict(
         if (result := shape_rules.RULES[operator.name](*args, **kwargs)) is not None:
             return result
     if operator.base.startswith(("_foreach", "_fused", "_amp")) and not operator.returned:
-        if not operator.is_out_variant:
+        # Fake tensors would take a second over a large model, to find only that shapes match.
+        lists = [[t.shape for t in tensors_in(arg)] for arg in args if type(arg) is list]
+        matching = all(shapes in (lists[0], []) for shapes in lists)
+        if not operator.is_out_variant and (matching or operator.base.startswith("_fused")):
             return None
     if not tensors and "device" in kwargs and operator.base:
         unseeded = {"generator": None} if "generator" in kwargs else {}

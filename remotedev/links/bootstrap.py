@@ -2,12 +2,15 @@
 
 import base64
 import functools
+import inspect
 import json
 import zlib
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+
+_CLOUDPICKLE = cloudpickle, cloudpickle.cloudpickle
 
 PYTHON_ARGUMENTS = ["-c", "import sys;exec(sys.stdin.readline())"]
 OLD_PYTHON = "remotedev needs Python 3.10 or newer"
@@ -29,7 +32,8 @@ def install(sources):
             return None
 
         def exec_module(self, module):
-            path, text = "<%s>/" % module.__name__, sources[module.__name__][1]
+            path, text = "<%s>.py" % module.__name__, sources[module.__name__][1]
+            module.__file__ = path
             linecache.cache[path] = (len(text), None, text.splitlines(True), path)
             exec(compile(text, path, "exec"), vars(module))
 
@@ -55,24 +59,16 @@ def package_sources(name: str, *parts: str) -> dict[str, tuple[bool, str]]:
     root = Path(__file__).parent.parent
     found = {name: (True, "")}
     for part in parts:
-        found |= _read_package(f"{name}.{part}", root / part)
+        for path in (root / part).glob("*.py"):
+            module = f"{name}.{part}.{path.stem}".removesuffix(".__init__")
+            found[module] = path.stem == "__init__", path.read_text(encoding="utf-8")
     return found
-
-
-def _read_package(name: str, folder: Path) -> dict[str, tuple[bool, str]]:
-    return {
-        f"{name}.{path.stem}".removesuffix(".__init__"): (
-            path.stem == "__init__",
-            path.read_text(encoding="utf-8"),
-        )
-        for path in folder.glob("*.py")
-    }
 
 
 def first_line(options: dict[str, Any], path: list[str] | None) -> bytes:
     """What `PYTHON_ARGUMENTS` makes the far side read and run. `path` replaces its `sys.path`."""
     sources = package_sources(WORKER_PACKAGE, "protocol", "worker")
-    sources = sources | _read_package("cloudpickle", Path(cloudpickle.__file__).parent)
+    sources = sources | {m.__name__: (m is cloudpickle, inspect.getsource(m)) for m in _CLOUDPICKLE}
     message = json.dumps({"sources": sources, "options": options, "path": path})
     program = f"message = {message!r}\n{INSTALLER}{_MAIN}"
     packed = base64.b64encode(zlib.compress(program.encode(), 3)).decode()

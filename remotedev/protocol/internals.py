@@ -58,6 +58,7 @@ nested_tables = [
     private("torch.Tensor._nested_tensor_strides"),
     private("torch.Tensor._nested_tensor_storage_offsets"),
 ]
+sparse_mm_reduce = private("torch.ops.aten._sparse_mm_reduce_impl.default")
 fused_attention_choice = private("torch._fused_sdp_choice")
 
 get_precision = private("torch._C._get_fp32_precision_getter")

@@ -150,7 +150,10 @@ def describe_error(error: BaseException, *, with_traceback: bool = False) -> dic
         "message": str(error),
     }
     if with_traceback:
-        described["traceback"] = "".join(traceback.format_exception(error))
+        trace, ours = error.__traceback__, f"<{__name__.partition('.')[0]}."
+        while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.startswith(ours):
+            trace = trace.tb_next
+        described["traceback"] = "".join(traceback.format_exception(type(error), error, trace))
         for name, value in ("args", error.args), ("attributes", vars(error)):
             encoder = Encoder()
             try:

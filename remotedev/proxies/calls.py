@@ -107,10 +107,12 @@ class CallReply(Reply):
         super().__init__(packer.target, ticket, packer.inputs)
         self.packer = packer
         self._gradients: list[tuple[int, Any]] = []
+        self._cut_off: list[Tensor] = []
         self._recording: graphs.Recording | None = None
         self.tags |= {
             "container": self._container,
             "module": lambda index, number: packer.mirrors[index].known_node(number),
+            "held": lambda index, number: proxy_makers["held"](self.inputs[index], number),
             "object": lambda *fields: proxy_makers["object"](self, *fields),
             "mirror": lambda *fields: proxy_makers["mirror"](self, *fields),
         }
@@ -144,6 +146,7 @@ class CallReply(Reply):
                 masks=graph["masks"] and [int(mask, 16) for mask in graph["masks"]],
                 rewritten=[self.inputs[i] for tag, i in graph["outputs"] if tag == "input"],
             )
+        self._cut_off = list(map(self.tensor, self.message.get("cut_off", ())))
         return value
 
     def bring_back_changes(self) -> None:
@@ -153,6 +156,8 @@ class CallReply(Reply):
             torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
         if self._recording:
             graphs.attach(self._recording)
+        if self._cut_off:
+            graphs.cut_off(self._cut_off)
         for index in {*message["written"], *(index for index, _ in message["moved"])} & set(
             originals
         ):

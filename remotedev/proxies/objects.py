@@ -25,6 +25,7 @@ class _Far:
         "__weakref__",
         "_far_companions",
         "_far_handle",
+        "_far_held",
         "_far_kind",
         "_far_methods",
         "_far_proxy",
@@ -32,6 +33,7 @@ class _Far:
     )
     _far_target: Target
     _far_handle: int
+    _far_held: list[torch.Tensor]  # Its tensors that are part of the client's autograd graph.
     _far_kind: str
     _far_proxy: Callable[[], Any]
     _far_methods: set[str]
@@ -140,10 +142,21 @@ class RemoteObject(wrapt.ObjectProxy):  # type: ignore[misc]
         )
 
 
-def _from_reply(reply: calls.CallReply, index: int, kind: list[str], methods: list[str]) -> Any:
+def _in_place(name: str) -> Callable[..., Any]:
+    return lambda proxy, other: _call(proxy.__wrapped__, "operator", name, other)
+
+
+for _name in "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor".split():
+    setattr(RemoteObject, f"__{_name}__", _in_place(_name))
+
+
+def _from_reply(
+    reply: calls.CallReply, index: int, kind: list[str], methods: list[str], held: list[int]
+) -> Any:
     far, packer = _Far(), reply.packer
     far._far_target, far._far_kind, far._far_methods = reply.target, kind[1], set(methods)
     far._far_handle = reply.adopt(index, far)
+    far._far_held = list(map(reply.tensor, held))
     # An optimizer made from a module must see the gradients that backward leaves on this side.
     given = packer.inputs[: len(packer.attachments)] if packer.sends_gradients else []
     far._far_companions = [
@@ -165,3 +178,4 @@ def _attachment(proxy: RemoteObject, packer: Packer) -> tuple[Any, ...]:
 
 attachers[RemoteObject] = _attachment
 calls.proxy_makers["object"] = _from_reply
+calls.proxy_makers["held"] = lambda proxy, number: proxy.__wrapped__._far_held[number]

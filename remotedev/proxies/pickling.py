@@ -1,6 +1,7 @@
 """Pickles a call. Tensors, proxies and code objects go beside the pickle, as attachments."""
 
 import contextlib
+import importlib
 import io
 import marshal
 import platform
@@ -222,6 +223,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if isinstance(name, str) and name.partition(".")[0] == "remotedev":
             return if_installed, (name, None if is_module else value.__qualname__)
+        if is_module and type(value) is not types.ModuleType and sys.modules.get(name) is value:
+            return importlib.import_module, (name,)  # Such as torch.backends.cudnn.
         if value is torch.Generator:
             return getattr, (torch, "Generator")
         module = sys.modules.get(name or "")

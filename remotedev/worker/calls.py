@@ -50,8 +50,11 @@ class _CallResults(Results):
     def __init__(self, store: Store, inputs: list[Any], mirrors: list[Mirrored]) -> None:
         super().__init__(store, inputs, exposed=True)
         self._mirrors = mirrors
+        self.held: dict[int, list[Any]] = {}  # Tensors that came with an object, by id.
 
     def other(self, value: Any) -> Any:
+        if id(value) in self.held:
+            return self.held[id(value)]
         for index, mirror in enumerate(self._mirrors):
             if id(value) in mirror.numbers:
                 return ["module", index, mirror.numbers[id(value)]]
@@ -100,6 +103,10 @@ class Calls:
             if settings.read() != self._settings:
                 settings.apply(self._settings)
         results = store.table[ticket] = _CallResults(store, values, mirrors)
+        results.records_history = call.grad_enabled and any(x.tracked for x in inputs.values())
+        for index, (kind, handle, *_) in enumerate(call.attachments):
+            for number, tensor in enumerate(store.table[handle][1] if kind == "object" else ()):
+                results.held[id(tensor)] = ["held", index, number]
         report = {"changed": changed} | _changes(inputs, results)
         report["modules"] = [
             [index, mirror.describe(results)]
@@ -108,7 +115,7 @@ class Calls:
         ]
         encoded = _kept(value, device, results) if call.keep_result else results.encode(value)
         if call.grad_enabled:
-            report["graph"] = _graph(inputs, results, device)
+            report |= _graph(inputs, results, device)
         return results.message(encoded, **report), results.blob
 
     def _attachment(self, kind: str, details: list[Any], mirrors: list[Mirrored]) -> Any:
@@ -201,23 +208,26 @@ def _kept(value: Any, device: torch.device, results: Results) -> Any:
     return ["mirror", results.keep(mirror, [])[1], mirror.describe(results)]
 
 
-def _graph(inputs: dict[int, Input], results: Results, device: torch.device) -> Any:
-    tracked = [index for index, given in inputs.items() if given.tracked]
-    if not tracked:
-        return None
+def _graph(inputs: dict[int, Input], results: Results, device: torch.device) -> dict[str, Any]:
+    """Which results join the client's graph, and which have a history that cannot."""
     outputs = [(["tensor", i], t) for i, t in enumerate(results.tensors) if t.grad_fn is not None]
     outputs += [(["input", i], x.tensor) for i, x in inputs.items() if x.has_new_history()]
+    tracked = [index for index, given in inputs.items() if given.tracked]
     leaves = [inputs[index].leaf for index in tracked]
-    masks, predictable = graphs.reach(leaves, [tensor for _, tensor in outputs])
-    kept = [
-        (*pair, mask) for pair, mask in zip(outputs, masks, strict=True) if mask or not predictable
+    masks, predictable = [0] * len(outputs), True
+    if tracked and outputs:
+        masks, predictable = graphs.reach(leaves, [tensor for _, tensor in outputs])
+    joined = [index for index, mask in enumerate(masks) if mask or not predictable]
+    cut_off = [
+        name[1] for i, (name, _) in enumerate(outputs) if i not in joined and name[0] == "tensor"
     ]
-    if not kept:
-        return None
-    token = graphs.token_for(leaves, [tensor for _, tensor, _ in kept], device)
-    return {
+    if not joined:
+        return {"cut_off": cut_off}
+    token = graphs.token_for(leaves, [outputs[index][1] for index in joined], device)
+    graph = {
         "token": results.add_tensor(token),
         "inputs": tracked,
-        "outputs": [name for name, _, _ in kept],
-        "masks": [hex(mask) for _, _, mask in kept] if predictable else None,
+        "outputs": [outputs[index][0] for index in joined],
+        "masks": [hex(masks[index]) for index in joined] if predictable else None,
     }
+    return {"graph": graph, "cut_off": cut_off}

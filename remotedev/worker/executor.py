@@ -2,7 +2,7 @@
 
 import importlib.util
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from .port import Port
 from .results import Results, is_describable, placement
 from .store import Store
 from .templates import Command, Runner, flattened
+
+_ONE_ELEMENT = torch.zeros((), dtype=torch.int64)
 
 
 class Executor:
@@ -71,19 +73,30 @@ class Executor:
         batch = pickle.loads(frame.meta)
         if len(frame.blob):
             batch[-1] += (frame.blob,)
+        commands, table = iter(batch), self._store.table
+        while command := _warning_in_python(self._run_ops, commands):
+            if type(command[0]) is str:
+                self._handle(*command)
+            else:
+                runner = table[command[0]]
+                self._answer(
+                    command[-1], runner.template.op, _warning_in_python, self._ask, runner, command
+                )
+        self._confirm(len(batch), len(frame.meta) + len(frame.blob))
+
+    def _run_ops(self, commands: Iterator[Any]) -> Any:
+        """Run ops and frees, and return the first command that is neither."""
         store, table = self._store, self._store.table
         failed, pending = self._failures.failed, self._failures.pending
-        for command in batch:
+        for command in commands:
             if type(command) is int:
                 table.pop(command, None)
                 if command in store.exposed or store.reserved:
                     store.forget(command)
                 if failed or pending:
                     self._failures.forget(command)
-            elif type(command[0]) is str:
-                self._handle(*command)
-            elif (runner := table[command[0]]).waits:
-                self._answer(command[-1], runner.template.op, self._ask, runner, command)
+            elif type(command[0]) is str or (runner := table[command[0]]).waits:
+                return command
             elif failed or pending:
                 self._run_checked(runner, command)
             else:
@@ -91,7 +104,7 @@ class Executor:
                     runner.run(command)
                 except Exception as error:
                     self._fail(error, runner.template.op, runner.effects(command))
-        self._confirm(len(batch), len(frame.meta) + len(frame.blob))
+        return None
 
     def _confirm(self, commands: int, nbytes: int) -> None:
         owed = self._unconfirmed = [self._unconfirmed[0] + commands, self._unconfirmed[1] + nbytes]
@@ -189,13 +202,16 @@ class Executor:
     def _define(self, handle: int, fields: tuple[Any, ...]) -> None:
         template = Template(*fields)
         try:
-            if isinstance(template.op, str):
-                function = functions.find(template.op)
-            else:
-                function = self._store.table[template.op].specialise()
-        except Exception as error:
-            function = _raiser(error)
+            function = self._find(template.op)
+        except Exception:  # Let each use raise it, and work once the operator is there.
+
+            def function(*args: Any, **kwargs: Any) -> Any:
+                return self._find(template.op)(*args, **kwargs)
+
         self._store.table[handle] = Runner(template, function, self._store)
+
+    def _find(self, op: str | int) -> Any:
+        return functions.find(op) if isinstance(op, str) else self._store.table[op].specialise()
 
     def _end_step(self, step: int, new_state: list[int]) -> None:
         if self._failures.end_step(new_state):
@@ -210,12 +226,17 @@ class Executor:
             generator.set_state(_state(state))
 
 
+def _warning_in_python(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Operators called directly print their warnings, unless a Tensor method is on the stack."""
+    results = []
+
+    def inside(_: object) -> int:
+        results.append(action(*arguments))
+        return 0
+
+    _ONE_ELEMENT.apply_(inside)
+    return results[0]
+
+
 def _state(data: bytearray) -> torch.Tensor:
     return from_bytes(data, torch.uint8, (len(data),))
-
-
-def _raiser(error: Exception) -> Callable[..., Any]:
-    def fail(*_: Any, **__: Any) -> None:
-        raise error.with_traceback(None)
-
-    return fail

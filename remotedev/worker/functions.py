@@ -28,6 +28,12 @@ def grow(tensor: torch.Tensor, nbytes: int) -> None:
         whole.set_(tensor.untyped_storage()).resize_(nbytes)  # type: ignore[call-overload]
 
 
+def sparse_mm_reduce(matrix: torch.Tensor, dense: torch.Tensor, reduce: str) -> Any:
+    # The kernel keeps what backward needs only if it sees an input that requires a gradient.
+    results = internals.sparse_mm_reduce(matrix, dense.detach().requires_grad_(), reduce)
+    return tuple(result.detach() for result in results)
+
+
 def attention_choice(device: str, described: list[Any], *options: Any, **named: Any) -> int:
     query, key, value, mask = (
         item and torch.empty_strided(*item[0], dtype=item[1], device=device, requires_grad=item[2])
@@ -66,6 +72,7 @@ def find(name: str) -> Callable[..., Any]:
 
 
 _OWN: dict[str, Callable[..., Any]] = {
+    "aten::_sparse_mm_reduce_impl": sparse_mm_reduce,
     "upload": upload,
     "download": to_bytes,
     "will_overwrite": will_overwrite,

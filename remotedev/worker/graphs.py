@@ -17,6 +17,8 @@ class Graph:
     leaves: list[torch.Tensor]
     # Edges, not tensors: an output that the client has dropped should not be kept for its sake.
     edges: list[GradientEdge | None]
+    # A higher-order graph runs through the first one, so only their tokens' deaths may free them.
+    is_shared: bool = False
 
 
 def token_for(leaves: list[Any], outputs: Sequence[Any], device: torch.device) -> torch.Tensor:
@@ -125,14 +127,16 @@ def backward(
             )
         leaves = graph.leaves + [gradients[position] for position in tracked]
         detached = [None if gradient is None else gradient.detach() for gradient in found]
-        return [*detached, token_for(leaves, found, token.device)]
+        higher = token_for(leaves, found, token.device)
+        graph.is_shared = vars(higher.untyped_storage())["graph"].is_shared = True
+        return [*detached, higher]
     # Not autograd.grad, which reentrant checkpointing refuses.
     earlier = [leaf.grad for leaf in graph.leaves]
     try:
         for leaf in graph.leaves:
             leaf.grad = None
         if pairs:
-            torch.autograd.backward(roots, seeds, retain_graph=keep_graph)
+            torch.autograd.backward(roots, seeds, retain_graph=keep_graph or graph.is_shared)
         for leaf, is_expected in zip(graph.leaves, expected, strict=False):
             if is_expected and leaf.grad is None:
                 leaf.grad = torch.zeros_like(leaf)

@@ -1,5 +1,8 @@
 """Describes results that the client could not predict, and holds them until it names them."""
 
+import itertools
+import types
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -45,6 +48,7 @@ class Results(Encoder):
         super().__init__()
         self.tensors: list[torch.Tensor] = []
         self._store = store
+        self.records_history = False
         self._exposed = exposed
         self._inputs = inputs
         self._input_index: dict[int, int] | None = None
@@ -66,7 +70,7 @@ class Results(Encoder):
                 self._store.expose(handle)
             self._storages[index][0] = handle
         for index, handle in objects:
-            self._store.table[handle] = [self._objects[index]]
+            self._store.table[handle] = self._objects[index]
         for tensor, (_, parts, is_parameter, _) in zip(self.tensors, self._described, strict=True):
             handle = self._storages[parts[-1][0]][0]
             if is_parameter and handle and not has_parts(tensor):
@@ -106,9 +110,17 @@ class Results(Encoder):
         return ["container", self.keep(value, []), context, *map(self.encode, children)]
 
     def keep(self, value: Any, methods: list[str] | None = None) -> list[Any]:
-        self._objects.append(value)
-        methods = methods_of(value) if methods is None else methods
-        return ["object", len(self._objects) - 1, class_name(type(value)), methods]
+        # Tensors in it that have a history must join the client's graph now, or never.
+        attached = list(_with_history(value, depth=5)) if self.records_history else []
+        self._objects.append([value, attached])
+        index, methods = len(self._objects) - 1, methods_of(value) if methods is None else methods
+        return [
+            "object",
+            index,
+            class_name(type(value)),
+            methods,
+            [*map(self.add_tensor, attached)],
+        ]
 
     def add_tensor(self, tensor: torch.Tensor) -> int:
         if id(tensor) not in self._tensor_index:
@@ -140,6 +152,18 @@ class Results(Encoder):
             tensor.is_conj(),
             tensor.is_neg(),
         ]
+
+
+def _with_history(value: Any, depth: int) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        if value.grad_fn is not None and is_describable(value):
+            yield value
+    elif depth and not isinstance(value, (torch.nn.Module, type, types.ModuleType)):
+        if not isinstance(value, (list, tuple, dict)):
+            value = getattr(value, "__dict__", {})
+        items = value.values() if isinstance(value, dict) else value
+        for item in itertools.islice(items, 1000):
+            yield from _with_history(item, depth - 1)
 
 
 def is_describable(value: object) -> bool:

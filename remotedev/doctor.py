@@ -1,0 +1,85 @@
+"""`remotedev doctor`: connects as a program would, and prints what it finds."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from . import specs, workers
+from .backend import device_module, targets
+from .device import RemoteDevice
+from .errors import RemoteError
+
+_NAME = "doctor"
+_say = partial(print, flush=True)
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _start(
+    target: list[str], python: str | None, timeout: float, options: list[str]
+) -> workers.Worker:
+    if target in ([], ["spawn"]):
+        if python is None:
+            return workers.spawn(_NAME)
+        target = []
+    ssh_options = [word for option in options for word in ("-o", option)]
+    where = _url(target) or target
+    return workers.connect(
+        _NAME, where, python=python or "python3", timeout=timeout, ssh_options=ssh_options
+    )
+
+
+def _url(target: list[str]) -> str | None:
+    if len(target) != 1:
+        return None
+    return target[0] if "://" in target[0] else f"ssh://{target[0]}"
+
+
+def examine(target: list[str], python: str | None, timeout: float, ssh_options: list[str]) -> None:
+    _say(f"client      Python {platform.python_version()}, torch {torch.__version__}")
+    _say(f"connecting  {' '.join(target) or 'a spawned worker'}")
+    with _start(target, python, timeout, ssh_options) as worker:
+        url = _url(target) if target != ["spawn"] else None
+        named = RemoteDevice(f"{_NAME}/{specs.parse(url).device if url else 'cpu'}")
+        facts = targets.resolve(named).session.connection.facts
+        _say(f"worker      Python {facts['python']}, torch {facts['torch']}, on {facts['host']}")
+        if facts["python"].split(".")[:2] != list(platform.python_version_tuple()[:2]):
+            _say(
+                "note        dev.run() can send lambdas only between equal minor versions of Python"
+            )
+        for name in worker.devices:
+            _say(f"device      {name}: {_describe(RemoteDevice(f'{_NAME}/{name}'))}")
+        _measure(named)
+
+
+def _describe(dev: RemoteDevice) -> str:
+    if (torch.arange(4, device=dev) * 2).tolist() != [0, 2, 4, 6]:
+        raise RemoteError(f"{dev.device} computed a wrong result")
+    try:
+        free, total = (size / 2**30 for size in device_module.mem_get_info(dev))
+        return (
+            f"{device_module.get_device_name(dev)}, {free:.1f} GiB of memory free, of {total:.1f}"
+        )
+    except NotImplementedError:
+        return "it works, and does not report its memory"
+
+
+def _measure(dev: RemoteDevice) -> None:
+    round_trip = statistics.median(_seconds(dev.synchronize) for _ in range(21))
+    _say(f"round trip  {round_trip * 1000:.3f} ms")
+    for megabytes in (1, 8, 64):  # A slow link stops early.
+        data = torch.ones(megabytes * 10**6, dtype=torch.uint8)
+        there = torch.empty_like(data, device=dev)
+        up = _seconds(partial(there.copy_, data)) + _seconds(dev.synchronize)
+        down = _seconds(there.cpu)
+        if up + down > 0.5:
+            break
+    _say(f"bandwidth   {megabytes / up:.1f} MB/s up, {megabytes / down:.1f} MB/s down")

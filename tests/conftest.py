@@ -1,0 +1,126 @@
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+import torch
+
+import remotedev
+from remotedev import RemoteDevice
+
+from . import servers
+from .support import rpc_environment, running
+
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run all of torch's test data")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def sshd(tmp_path_factory):
+    with servers.sshd(tmp_path_factory.mktemp("sshd")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rpc_world():
+    """This process, with the peers "peer1" and "peer2"."""
+    from torch.distributed import rpc
+
+    environment = rpc_environment() | {"OMP_NUM_THREADS": "1"}
+    with ExitStack() as stack:
+        peers = []
+        for rank in (1, 2):
+            command = [sys.executable, "-m", "remotedev", "worker", "--name", f"peer{rank}"]
+            command += ["--rank", str(rank), "--world-size", "3"]
+            started = running(command, env=environment, stderr=subprocess.DEVNULL)
+            peers.append(stack.enter_context(started))
+        with mock.patch.dict(os.environ, environment):
+            options = rpc.TensorPipeRpcBackendOptions(_transports=["uv"])
+            rpc.init_rpc("client", rank=0, world_size=3, rpc_backend_options=options)
+        yield
+        rpc.shutdown()
+        assert [peer.wait(60) for peer in peers] == [0, 0]
+
+
+def spawned(name):
+    remotedev.spawn(name, threads=1)
+    return RemoteDevice(name)
+
+
+def settled(dev):
+    """No test may leave an error for the next one."""
+    yield dev
+    try:
+        dev.synchronize()
+    except remotedev.WorkerLost:
+        pass
+
+
+@pytest.fixture
+def other():
+    yield from settled(spawned("other"))
+
+
+@pytest.fixture
+def dev(other):
+    """A spawned worker. Its index is never 0, which torch treats better than the rest."""
+    yield from settled(spawned("main"))
+
+
+@pytest.fixture(params=["spawn", "ssh", "rpc"])
+def reconnect(request, other):
+    """A function that gives the device at the end of each kind of link."""
+    if request.param == "rpc":
+        request.getfixturevalue("rpc_world")
+        return lambda: RemoteDevice("peer1/cpu")
+    if request.param == "spawn":
+        return lambda: spawned("main")
+    options = request.getfixturevalue("sshd").options
+
+    def over_ssh():
+        remotedev.connect(
+            "box", "ssh://testbox", python=sys.executable, threads=1, ssh_options=options
+        )
+        return RemoteDevice("box/cpu")
+
+    return over_ssh
+
+
+@pytest.fixture
+def linked(reconnect):
+    yield from settled(reconnect())
+
+
+@pytest.fixture
+def nested(other):
+    """A device that is not its worker's CPU: the worker has a remote device of its own."""
+
+    def give_it_a_device():
+        import remotedev
+
+        remotedev.spawn("inner", threads=1)
+        remotedev.RemoteDevice("inner")
+
+    spawned("outer").run(give_it_a_device)
+    yield from settled(RemoteDevice("outer/remote:0"))
+
+
+@pytest.fixture(params=["nested", pytest.param("cuda", marks=pytest.mark.gpu)])
+def accelerator(request):
+    if request.param == "nested":
+        return request.getfixturevalue("nested")
+    torch.backends.cudnn.allow_tf32 = False
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    remotedev.spawn("gpu")
+    return RemoteDevice("gpu/cuda:0")

@@ -1,0 +1,104 @@
+"""Real servers for tests: an sshd, and hosts in network namespaces."""
+
+import getpass
+import os
+import shutil
+import subprocess
+import uuid
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .support import eventually, free_port, require, run_command
+
+SSHD = shutil.which("sshd", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+
+
+@dataclass
+class Sshd:
+    folder: Path
+    port: int
+
+    @property
+    def options(self):
+        return ["-F", str(self.folder / "config")]
+
+    @property
+    def environment(self):
+        """Its `ssh` reads our config, as a user's reads ~/.ssh/config."""
+        return os.environ | {"PATH": f"{self.folder}:{os.environ['PATH']}"}
+
+
+@contextmanager
+def sshd(folder, address="127.0.0.1", prefix=()):
+    """The host "testbox". "noisybox" is the same, with a login script that prints."""
+    require(SSHD and shutil.which("ssh"), "OpenSSH's server and client")
+    for key in ("host_key", "key", "noisy_key", "wrong_key"):
+        run_command(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key])
+    port, public = free_port(), {k.stem: k.read_text() for k in folder.glob("*.pub")}
+    noise = r"echo Welcome; printf 'no newline \365RDV'; echo motd >&2; eval $SSH_ORIGINAL_COMMAND"
+    (folder / "authorized").write_text(f'{public["key"]}command="{noise}" {public["noisy_key"]}')
+    (folder / "known_hosts").write_text(f"[{address}]:{port} {public['host_key']}")
+    (folder / "sshd_config").write_text(
+        f"ListenAddress {address}:{port}\nHostKey {folder}/host_key\nPidFile none\nUsePAM no\n"
+        f"AuthorizedKeysFile {folder}/authorized\nStrictModes no\nPasswordAuthentication no\n"
+        "KbdInteractiveAuthentication no\n"
+    )
+    (folder / "config").write_text(
+        f"Host noisybox\n IdentityFile {folder}/noisy_key\n"
+        f"Host lockedbox\n IdentityFile {folder}/wrong_key\n"
+        f"Host strangebox\n UserKnownHostsFile {folder}/no_hosts\n"
+        f"Host jumpedbox\n ProxyJump testbox\n"
+        f"Host testbox strangebox jumpedbox\n IdentityFile {folder}/key\n"
+        f"Host *\n HostName {address}\n Port {port}\n User {getpass.getuser()}\n"
+        f" UserKnownHostsFile {folder}/known_hosts\n StrictHostKeyChecking yes\n"
+        " IdentitiesOnly yes\n BatchMode yes\n"
+    )
+    (folder / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {folder}/config "$@"\n')
+    (folder / "ssh").chmod(0o755)
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+    log = folder / "log"
+    with subprocess.Popen([*prefix, SSHD, "-D", "-E", log, "-f", folder / "sshd_config"]) as server:
+        try:
+            eventually(lambda: log.exists() and "listening" in log.read_text())
+            yield Sshd(folder, port)
+        finally:
+            server.terminate()
+
+
+@dataclass
+class Host:
+    namespace: str
+    address: str
+
+    @property
+    def prefix(self):
+        return ["ip", "netns", "exec", self.namespace]
+
+    def unplug(self):
+        run_command([*self.prefix, "ip", "link", "set", "wire", "down"])
+
+
+@contextmanager
+def hosts(count):
+    """Hosts that reach each other over a bridge, and nothing else."""
+    require(os.geteuid() == 0 and shutil.which("ip"), "root and iproute2")
+    stem = f"rdv{uuid.uuid4().hex[:8]}"
+    made = [Host(f"{stem}-{n}", f"10.77.0.{n + 1}") for n in range(count)]
+
+    def ip(namespace, words):
+        run_command(["ip", "-n", namespace, *words.split()])
+
+    with ExitStack() as stack:
+        for namespace in (stem, *(host.namespace for host in made)):
+            run_command(["ip", "netns", "add", namespace])
+            stack.callback(run_command, ["ip", "netns", "delete", namespace])
+        ip(stem, "link add switch up type bridge")
+        for n, host in enumerate(made):
+            ip(stem, f"link add port{n} type veth peer name wire netns {host.namespace}")
+            ip(stem, f"link set port{n} master switch up")
+            ip(host.namespace, f"address add {host.address}/24 dev wire")
+            ip(host.namespace, "link set wire up")
+            ip(host.namespace, "link set lo up")
+        yield made
