@@ -1,46 +1,63 @@
-"""The device guard that torch calls, often from C++ that must not throw.
+"""The device guard: what torch asks for the current device and stream, often in every op.
 
-Its one method is made of C callables alone. Python code could take a Ctrl-C there, and that
-would abort the process. Torch also calls it while unwinding from a backward hook that raised,
-with the exception still set, which would abort it too. So each call first moves any such
-exception into a ring, where `take_exception` finds it.
+Torch's guard for Python backends calls into Python from C++ that must not throw. A Ctrl-C that
+lands there, or an exception on its way out of a backward hook, aborts the process. Its answers
+are constants, so those methods are pointed at three instructions that return them.
 """
 
 import ctypes
-import itertools
+import mmap
+import platform
+import warnings
 
 from . import internals
 
-_SLOTS = 256
-_ring = (ctypes.c_void_p * (3 * _SLOTS))()  # PyErr_Fetch's type, value and traceback.
-_fetch = ctypes.PyDLL(None).PyErr_Fetch
-_fetch.restype = None
+# Returns device type 20 with index 0, and stream id 0, in the two result registers. Read as a
+# device type, a device or a stream, that is the right answer.
+_X86 = bytes.fromhex("b814000000 31d2 c3")  # mov eax, 20; xor edx, edx; ret
+_ARM = bytes.fromhex("800280d2 010080d2 c0035fd6")  # mov x0, 20; mov x1, 0; ret
+_CODE = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}
+
+# From type() to exchangeStream() in c10/core/impl/DeviceGuardImplInterface.h.
+REPLACED_METHODS = 10
+_COPIED_METHODS = 48  # More than it has.
+_WORDS_BEFORE = 2  # A C++ method table keeps type information ahead of its first method.
+_WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
-def make_guard() -> object:
-    width = ctypes.sizeof(ctypes.c_void_p)
-    columns = [
-        itertools.cycle([ctypes.byref(_ring, (3 * slot + field) * width) for slot in range(_SLOTS)])
-        for field in range(3)
-    ]
+def make_native() -> None:
+    """Call once torch's Python guard is registered."""
+    try:
+        code = _executable(_CODE[platform.machine()])
+        guard = internals.registered_guard()
+    except (KeyError, OSError, ValueError) as error:
+        warnings.warn(
+            f"remotedev cannot harden torch's device guard here ({error!r}). Ctrl-C during "
+            "training, or an error in a backward hook, may abort this process.",
+            stacklevel=2,
+        )
+        return
+    methods = ctypes.c_void_p.from_address(guard)
+    size = (_WORDS_BEFORE + _COPIED_METHODS) * _WORD
+    copy = _permanent_page()
+    ctypes.memmove(copy, (methods.value or 0) - _WORDS_BEFORE * _WORD, size)
+    first = copy + _WORDS_BEFORE * _WORD
+    (ctypes.c_void_p * REPLACED_METHODS).from_address(first)[:] = [code] * REPLACED_METHODS
+    methods.value = first
 
-    class Guard(internals.DeviceGuard):  # type: ignore[misc,name-defined]
-        # On this very class: a longer look-up would notice the exception, and clear it.
-        type_ = map({None: internals.PRIVATE_USE}.get, map(_fetch, *columns)).__next__
 
-    return Guard()
+def _permanent_page() -> int:
+    page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(page))  # Torch uses it during interpreter exit.
+    return ctypes.addressof(ctypes.c_char.from_buffer(page))
 
 
-def take_exception() -> BaseException | None:
-    for slot in range(0, 3 * _SLOTS, 3):
-        if _ring[slot]:
-            pointers = _ring[slot : slot + 3]
-            _ring[slot : slot + 3] = [None] * 3
-            kind, value, trace = (p and ctypes.cast(p, ctypes.py_object).value for p in pointers)
-            if not isinstance(value, BaseException):
-                value = kind(*value) if isinstance(value, tuple) else kind(*filter(None, [value]))
-            error: BaseException = value.with_traceback(trace)
-            for pointer in filter(None, pointers):
-                ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(pointer))
-            return error
-    return None
+def _executable(code: bytes) -> int:
+    page = _permanent_page()
+    ctypes.memmove(page, code, len(code))
+    protect = ctypes.CDLL(None, use_errno=True).mprotect
+    if protect(
+        ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_EXEC
+    ):
+        raise OSError(ctypes.get_errno(), "this system forbids executable memory")
+    return page

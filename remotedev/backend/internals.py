@@ -1,6 +1,7 @@
 """The private names of torch that the client uses. Those that it replaces are in `patches`."""
 
 import contextlib
+import ctypes
 import logging
 import operator
 from collections.abc import Callable, Iterator
@@ -30,7 +31,6 @@ no_torch_function = private("torch._C._disabled_torch_function_impl")
 custom_op_definitions = private("torch._library.custom_ops.OPDEFS")
 set_up_backend = private("torch.utils.backend_registration._setup_privateuseone_for_python_backend")
 backend_name = private("torch._C._get_privateuse1_backend_name")
-DeviceGuard = private("torch._C._acc.DeviceGuard")
 PRIVATE_USE = private("torch._C._autograd.DeviceType.PrivateUse1")
 Key = private("torch._C.DispatchKey")
 KeySet = private("torch._C.DispatchKeySet")
@@ -142,3 +142,12 @@ def remove_library(library: Any) -> None:
 
 def fall_through(library: Any, key: str) -> None:
     library.m.fallback_fallthrough(key)
+
+
+def registered_guard() -> int:
+    """The address of the C++ device guard for our device type."""
+    library = ctypes.CDLL(private("torch._C.__file__"))
+    guards = (ctypes.c_void_p * 21).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    if int(PRIVATE_USE) != 20 or not guards[20]:
+        raise ValueError("torch has renumbered its device types")
+    return int(guards[20])

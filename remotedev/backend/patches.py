@@ -14,7 +14,6 @@ from . import (
     custom_ops,
     device_module,
     generators,
-    guard,
     internals,
     progress,
     settings,
@@ -47,8 +46,6 @@ class _Engine(wrapt.ObjectProxy):  # type: ignore[misc]
         try:
             internals.set_multithreading(False)
             return self.__wrapped__.run_backward(*args, **kwargs)
-        except SystemError as error:
-            raise (guard.take_exception() or error) from None
         except RuntimeError as error:
             if "opt_ready_stream" not in str(error) and "opt_parent_stream" not in str(error):
                 raise
@@ -134,7 +131,7 @@ def _format_values(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         options.threshold = threshold
 
 
-@_wraps("torch.nn.Module.to", "torch.nn.Module.cpu")
+@_wraps("torch.nn.Module._apply")
 def _move_module(wrapped: Any, module: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return wrapped(*args, **kwargs)
@@ -190,17 +187,17 @@ def _patch_autocast() -> None:
         dtype: Any = None,
         enabled: bool = True,
         cache_enabled: Any = None,
-    ) -> None:  # noqa: N807
+    ) -> None:
         if device_type == TYPE and dtype is None and not torch.is_autocast_enabled(TYPE):
             dtype = autocast.default_dtype() if targets.table else None
         initialise(self, device_type, dtype, enabled, cache_enabled)
         self.meant_for_cuda = device_type == "cuda" and enabled
 
-    def __enter__(self: Any) -> Any:  # noqa: N807
+    def __enter__(self: Any) -> Any:
         settings.thread.cuda_autocasts += getattr(self, "meant_for_cuda", False)
         return enter(self)
 
-    def __exit__(self: Any, *details: Any) -> Any:  # noqa: N807
+    def __exit__(self: Any, *details: Any) -> Any:
         settings.thread.cuda_autocasts -= getattr(self, "meant_for_cuda", False)
         if torch.autocast_decrement_nesting() == 0:
             autocast.clear_cache()

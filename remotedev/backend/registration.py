@@ -49,7 +49,8 @@ def register() -> None:
                 "Use remotedev in a process that does not load that backend."
             )
         _registered = True
-        internals.set_up_backend(TYPE, device_module, device_guard=guard.make_guard())
+        internals.set_up_backend(TYPE, device_module)
+        guard.make_native()
         _register_dense()
         _register_composites()
         _register_containers()

@@ -158,9 +158,8 @@ class CallReply(Reply):
             graphs.attach(self._recording)
         if self._cut_off:
             graphs.cut_off(self._cut_off)
-        for index in {*message["written"], *(index for index, _ in message["moved"])} & set(
-            originals
-        ):
+        changed = {*message["written"], *(index for index, _ in message["moved"])}
+        for index in changed & set(originals) | self.packer.always_returned:
             _copy_back(originals[index], inputs[index])
         for index, requires_grad in message["requires_grad"]:
             originals.get(index, inputs[index]).requires_grad_(requires_grad)

@@ -111,6 +111,8 @@ class Mirror:
             )
             if copy is not tensor:
                 packer.originals[len(packer.inputs)] = tensor
+                if not isinstance(tensor, nn.Parameter):  # Batch norm's writes leave no trace.
+                    packer.always_returned.add(len(packer.inputs))
             packer.inputs.append(copy)
             role = GradRole.LEAF if tensor.requires_grad else GradRole.NONE
             located.append((location_of(copy), role.value))

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..backend import progress, targets
-from ..protocol.internals import own_buffers, own_children, own_parameters
 from ..device import target_of
+from ..protocol.internals import own_buffers, own_children, own_parameters
 from . import calls
 from .mirror import Mirror
 from .pickling import Packer, attachers, session_of

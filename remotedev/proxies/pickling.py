@@ -1,6 +1,5 @@
 """Pickles a call. Tensors, proxies and code objects go beside the pickle, as attachments."""
 
-import contextlib
 import importlib
 import io
 import marshal
@@ -93,6 +92,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.attachments: list[tuple[Any, ...]] = []
         self.inputs: list[Any] = []  # What each attachment is on this side.
         self.originals: dict[int, Tensor] = {}  # For the inputs that are copies made for this call.
+        self.always_returned: set[int] = set()  # Those to copy back, changed or not.
         self.mirrors: list[Any] = []
         self.companions: list[Any] = []  # To keep in step, although the call does not name them.
         self.keep_alive: list[Any] = []
@@ -197,7 +197,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif (copy := self.on_worker(tensor)) is not tensor:
             self.originals[len(self.inputs)] = tensor
         details = location_of(copy), role_of(tensor), is_parameter, self.gradient_of(tensor, copy)
-        return self._attach(copy, ("tensor", *details), vars(tensor) or None)
+        return self._attach(copy, ("tensor", *details, copy is not tensor), vars(tensor) or None)
 
     def _code(self, code: types.CodeType) -> Any:
         session = self.target.session
@@ -235,8 +235,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 self._registered.append(module)
         reduced = NotImplemented if is_module else super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
-            with contextlib.suppress(TypeError):
-                reports.classes_sent[str(name), value.__qualname__] = value
+            reports.classes_sent[str(name), value.__qualname__] = value
+            if len(reduced) > 2:  # cloudpickle drops it, and replies name classes by it.
+                reduced[2][0]["__qualname__"] = value.__qualname__
         return reduced
 
     def _goes_by_value(self, module: types.ModuleType) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 import threading
 import time
 import weakref
@@ -61,6 +60,7 @@ class Connection:
         self._leader: int | None = None
         self.cause_of_end = ""
         self._ending = threading.Lock()
+        self._closer = threading.Thread(target=link.close, args=(0.5,), daemon=True)
         self._reader_thread = threading.Thread(
             target=self._listen, daemon=True, name="remotedev-in"
         )
@@ -208,7 +208,7 @@ class Connection:
             f"Connect again for a fresh worker.{output}"
         )
         if self.end(message):
-            threading.Thread(target=self.channel.link.close, args=(0.5,), daemon=True).start()
+            self._closer.start()
 
     def end(self, message: str) -> bool:
         """Make every use raise `message` from now on. Only the first call has any effect."""
@@ -223,5 +223,6 @@ class Connection:
         return True
 
     def join(self) -> None:
-        if self._reader_thread.is_alive() and not sys.is_finalizing():
-            self._reader_thread.join(1.0)
+        for thread in (self._reader_thread, self._closer):
+            if thread.is_alive():
+                thread.join(2.0)

@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from ..protocol.internals import private
+from ..protocol.internals import is_profiling
 
-_PROFILER = private("torch.autograd.profiler")
-private("torch.autograd.profiler._is_profiler_enabled")
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
@@ -60,7 +58,7 @@ def waits() -> Iterator[Waits]:
 
 
 def span(name: str) -> contextlib.AbstractContextManager[Any]:
-    if _PROFILER._is_profiler_enabled:
+    if is_profiling():
         return torch.profiler.record_function(f"remotedev::{name}")
     return _UNOBSERVED
 

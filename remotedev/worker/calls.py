@@ -93,7 +93,7 @@ class Calls:
         for mirror, (_, _, gradients) in zip(mirrors, mirrors_sent, strict=True):
             for index, (tensor, role) in enumerate(mirror.tensors):
                 gradient = tensor_at(store, gradients[index]) if index in gradients else None
-                inputs[len(values)] = Input(tensor, min(role, 1), gradient)
+                inputs[len(values)] = Input(tensor, role, gradient, is_copy=False)
                 values.append(tensor)
         before = [mirror.fingerprint() for mirror in mirrors]
         try:
@@ -121,9 +121,9 @@ class Calls:
     def _attachment(self, kind: str, details: list[Any], mirrors: list[Mirrored]) -> Any:
         store = self._store
         match kind, details:
-            case "tensor", [location, role, is_parameter, gradient]:
+            case "tensor", [location, role, is_parameter, gradient, is_copy]:
                 leaf = (parameter_at if is_parameter else tensor_at)(store, location)
-                return Input(leaf, role, gradient and tensor_at(store, gradient))
+                return Input(leaf, role, gradient and tensor_at(store, gradient), is_copy)
             case "object", [handle]:
                 return store.table[handle][0]
             case "generator", [handle]:

@@ -1,12 +1,21 @@
 """The tensors that a Python call is given, and what it did to them."""
 
+import zlib
 from typing import Any
 
 import torch
 
 from ..protocol import internals
 from ..protocol.commands import GradRole
-from ..protocol.tensors import HANDLE_MASK, Layout, assemble
+from ..protocol.tensors import (
+    CHUNK_BYTES,
+    HANDLE_MASK,
+    Layout,
+    assemble,
+    chunks,
+    has_parts,
+    to_bytes,
+)
 from .results import placement
 from .store import Store
 
@@ -43,10 +52,17 @@ def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else internals.version_of(tensor)
 
 
+def _checksum(tensor: torch.Tensor) -> list[int]:
+    parts = chunks(tensor.detach(), CHUNK_BYTES // tensor.itemsize)
+    return [zlib.crc32(to_bytes(part)) for part in parts]
+
+
 class Input:
     """`leaf` collects the gradient of `tensor`, which is what the call sees."""
 
-    def __init__(self, leaf: torch.Tensor, role: int, gradient: torch.Tensor | None) -> None:
+    def __init__(
+        self, leaf: torch.Tensor, role: int, gradient: torch.Tensor | None, is_copy: bool
+    ) -> None:
         if leaf.requires_grad != bool(role):
             leaf.requires_grad_(bool(role))
         if gradient is not None or leaf.grad is not None:
@@ -60,9 +76,15 @@ class Input:
         self._history = self.tensor.grad_fn
         self._version = _version(self.tensor)
         self._placement = placement(self.tensor)
+        # Batch norm, `.data` and NumPy write without a new version, and a copy must go back.
+        self._checksum = (
+            _checksum(leaf) if is_copy and leaf.is_cpu and not has_parts(leaf) else None
+        )
 
     def was_written(self) -> bool:
-        return _version(self.tensor) != self._version
+        if _version(self.tensor) != self._version:
+            return True
+        return self._checksum is not None and self._checksum != _checksum(self.tensor)
 
     def was_moved(self) -> bool:
         return bool(placement(self.tensor) != self._placement)

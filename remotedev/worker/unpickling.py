@@ -9,6 +9,7 @@ import linecache
 import pickle
 import sys
 import types
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,16 +25,21 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "remotedev.proxies.pickling":
-            return {"attached": self._attached, "if_installed": _if_installed}[name]
+            return {
+                "attached": partial(_attached, self._attachments),
+                "if_installed": _if_installed,
+            }[name]
         try:
             return super().find_class(module, name)
         except ModuleNotFoundError as error:
             raise missing_package(error) from None
 
-    def _attached(self, index: int, attributes: dict[str, Any] | None = None) -> Any:
-        if attributes:
-            vars(self._attachments[index]).update(attributes)
-        return self._attachments[index]
+
+def _attached(attachments: list[Any], index: int, attributes: dict[str, Any] | None = None) -> Any:
+    # Not a method: the unpickler would remember it, and the cycle would keep tensors alive.
+    if attributes:
+        vars(attachments[index]).update(attributes)
+    return attachments[index]
 
 
 def missing_package(error: ModuleNotFoundError) -> ModuleNotFoundError:
@@ -77,6 +83,22 @@ class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         exec(compile(text, path, "exec"), vars(module))
 
 
+class _Digester(pickle.Pickler):
+    def __init__(self, buffer: io.BytesIO, shared: dict[int, Any]) -> None:
+        super().__init__(buffer, 5)
+        self._shared = shared
+
+    def persistent_id(self, item: Any) -> Any:
+        if type(item) in (str, bytes):  # By value, because pickle would compare identities.
+            return hash(item)
+        if type(item) not in _IMMUTABLE and (
+            id(item) in self._shared or isinstance(item, _BY_IDENTITY)
+        ):
+            self._shared[id(item)] = item  # Alive, so that its id is not reused.
+            return id(item)
+        return None
+
+
 class Watch:
     """Digests of a call's arguments. Tensors, code and attachments count by identity alone."""
 
@@ -94,23 +116,9 @@ class Watch:
         return [key for key, value in items if self._digest(value) != self._before[key]]
 
     def _digest(self, value: object) -> bytes | None:
-        shared = self._shared
-
-        class Digester(pickle.Pickler):
-            def persistent_id(self, item: Any) -> Any:
-                kind = type(item)
-                if kind in (str, bytes):  # By value, because pickle would compare identities.
-                    return hash(item)
-                if kind in _IMMUTABLE:
-                    return None
-                if id(item) in shared or isinstance(item, _BY_IDENTITY):
-                    shared[id(item)] = item  # Alive, so that its id is not reused.
-                    return id(item)
-                return None
-
         buffer = io.BytesIO()
         try:
-            Digester(buffer, 5).dump(value)
+            _Digester(buffer, self._shared).dump(value)
         except Exception:  # What the call put in it cannot be pickled, which is a change too.
             return None
         return hashlib.sha1(buffer.getbuffer(), usedforsecurity=False).digest()
