@@ -16,9 +16,21 @@ from remotedev.protocol.internals import private
 
 from .support import ROOT, run_command
 
-SOURCES = {path.relative_to(ROOT / "remotedev").as_posix(): path.read_text() for path in (ROOT / "remotedev").rglob("*.py")}
-MAY_USE_PRIVATE_NAMES = {"protocol/internals.py", "backend/internals.py", "backend/patches.py", "links/rpc.py"}
-PRIVATE_NAMES = {name for text in SOURCES.values() for name in re.findall(r'(?:private|_wraps)\(\s*"(torch[\w.]+)"', text)}
+SOURCES = {
+    path.relative_to(ROOT / "remotedev").as_posix(): path.read_text()
+    for path in (ROOT / "remotedev").rglob("*.py")
+}
+MAY_USE_PRIVATE_NAMES = {
+    "protocol/internals.py",
+    "backend/internals.py",
+    "backend/patches.py",
+    "links/rpc.py",
+}
+PRIVATE_NAMES = {
+    name
+    for text in SOURCES.values()
+    for name in re.findall(r'(?:private|_wraps)\(\s*"(torch[\w.]+)"', text)
+}
 
 
 def test_public_names():
@@ -41,7 +53,9 @@ def test_a_missing_private_name_is_named():
 @pytest.mark.parametrize("file", sorted(SOURCES.keys() - MAY_USE_PRIVATE_NAMES))
 def test_private_names_stay_in_their_files(file):
     nodes = ast.walk(ast.parse(SOURCES[file]))
-    code = "\n".join(ast.unparse(n) for n in nodes if isinstance(n, (ast.Attribute, ast.Import, ast.ImportFrom)))
+    code = "\n".join(
+        ast.unparse(n) for n in nodes if isinstance(n, (ast.Attribute, ast.Import, ast.ImportFrom))
+    )
     assert not re.findall(r"\b(?:torch|aten)[\w.]*(?:\.| import )_[a-zA-Z]\w*", code)
     assert "private(" not in SOURCES[file]
 
@@ -58,16 +72,31 @@ def test_the_device_guard_has_the_methods_that_we_replace():
 def test_it_installs_from_a_git_url_and_runs_elsewhere(tmp_path):
     """Pip builds a wheel on the way, so this covers that too."""
     clone, site = tmp_path / "clone", tmp_path / "site"
-    shutil.copytree(ROOT / "remotedev", clone / "remotedev", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "remotedev", clone / "remotedev", ignore=shutil.ignore_patterns("__pycache__")
+    )
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
     git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for words in ("init", "add .", "commit -m test"):
         run_command([*git, *words.split()])
-    run_command([sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, f"git+file://{clone}"])
+    run_command(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--no-deps",
+            "--target",
+            site,
+            f"git+file://{clone}",
+        ]
+    )
     shutil.rmtree(clone)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    found = run_command([sys.executable, "-c", "import remotedev; print(remotedev.__file__)"], **options)
+    found = run_command(
+        [sys.executable, "-c", "import remotedev; print(remotedev.__file__)"], **options
+    )
     assert found.stdout.startswith(str(site))
     assert (site / "remotedev/py.typed").exists()
     assert "round trip" in run_command([site / "bin/remotedev", "doctor"], **options).stdout

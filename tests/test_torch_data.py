@@ -23,7 +23,15 @@ with mock.patch("torch.backends.disable_global_flags"):
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 CPU = torch.device("cpu")
-DTYPES = [torch.float32, torch.int64, torch.bfloat16, torch.complex64, torch.bool, torch.float16, torch.float64]
+DTYPES = [
+    torch.float32,
+    torch.int64,
+    torch.bfloat16,
+    torch.complex64,
+    torch.bool,
+    torch.float16,
+    torch.float64,
+]
 FORMS = ["plain", "strided", "in place", "out", "inference", "twice", "conjugate"]
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -45,7 +53,9 @@ def applies(op, dtype, form):
         return False
     return {
         "plain": True,
-        "strided": dtype == torch.float32 and "as_strided" not in op.name and "resize" not in op.name,
+        "strided": dtype == torch.float32
+        and "as_strided" not in op.name
+        and "resize" not in op.name,
         "in place": dtype in DTYPES[:2] and op.inplace_variant is not None,
         "out": dtype in DTYPES[:2] and op.supports_out,
         "inference": dtype == torch.float32,
@@ -56,7 +66,9 @@ def applies(op, dtype, form):
 
 @pytest.fixture
 def samples(request):
-    return lambda inputs: list(itertools.islice(inputs, 12 if request.config.getoption("--full") else 3))
+    return lambda inputs: list(
+        itertools.islice(inputs, 12 if request.config.getoption("--full") else 3)
+    )
 
 
 def moved(value, device, form="plain"):
@@ -76,7 +88,11 @@ def gradients_of(outputs, leaves, **options):
     tracked = [out for out in outputs if getattr(out, "requires_grad", False)]
     losses = [(out * out).abs().sum() for out in tracked if out.layout is torch.strided]
     leaves = [leaf for leaf in leaves if getattr(leaf, "requires_grad", False)]
-    return torch.autograd.grad(losses, leaves, allow_unused=True, **options) if losses and leaves else ()
+    return (
+        torch.autograd.grad(losses, leaves, allow_unused=True, **options)
+        if losses and leaves
+        else ()
+    )
 
 
 def outcome(op, sample, device, form):
@@ -88,10 +104,16 @@ def outcome(op, sample, device, form):
         kwargs = kwargs | {"out": tree_map(torch.empty_like, shapes)}
     torch.manual_seed(0)
     with torch.inference_mode(form == "inference"):
-        outputs = tree_leaves((op.inplace_variant if form == "in place" else op)(first, *args, **kwargs))
+        outputs = tree_leaves(
+            (op.inplace_variant if form == "in place" else op)(first, *args, **kwargs)
+        )
     if "empty" in op.name:
         return [out.shape for out in outputs]
-    found = () if form == "inference" else gradients_of(outputs, tree_leaves(inputs), create_graph=form == "twice")
+    found = (
+        ()
+        if form == "inference"
+        else gradients_of(outputs, tree_leaves(inputs), create_graph=form == "twice")
+    )
     second = gradients_of(found, tree_leaves(inputs)) if form == "twice" else ()
     results = outputs, found, second, first, tree_leaves(kwargs.get("out"))
     return tree_map(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, results)
@@ -116,7 +138,9 @@ def test_operator(dev, samples, case, record_property):
     with_grad &= (dtype.is_floating_point or dtype.is_complex) and form not in ("in place", "out")
     torch.manual_seed(0)
     inputs = samples(op.sample_inputs("cpu", dtype, requires_grad=with_grad))
-    record_property("samples", compare(lambda sample, device: outcome(op, sample, device, form), inputs, dev))
+    record_property(
+        "samples", compare(lambda sample, device: outcome(op, sample, device, form), inputs, dev)
+    )
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -149,11 +173,15 @@ def test_optimizer(dev, samples, info):
             optimizer.zero_grad()
             loss = (weight @ x).square().sum()
             loss.backward()
-            weight.grad = weight.grad.to_sparse() if info.only_supports_sparse_grads else weight.grad
+            weight.grad = (
+                weight.grad.to_sparse() if info.only_supports_sparse_grads else weight.grad
+            )
             return loss
 
         return [optimizer.step(closure) for _ in range(3)], weight
 
     kinds = [{}, *({name: True} for name in info.supported_impls if name != "differentiable")]
-    inputs = [each.kwargs | kind for each in samples(info.optim_inputs_func("cpu")) for kind in kinds]
+    inputs = [
+        each.kwargs | kind for each in samples(info.optim_inputs_func("cpu")) for kind in kinds
+    ]
     assert compare(program, inputs, dev)

@@ -1,0 +1,1 @@
+"""Run with `make bench`, or `python -m benchmarks --help`."""

@@ -1,0 +1,57 @@
+"""Costs that are not a ratio to a local run."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+import torch
+
+from . import programs
+
+_STARTUP = """
+import time, torch
+start = time.perf_counter()
+import remotedev.backend.registration
+remotedev.backend.registration.register()
+print(time.perf_counter() - start)
+"""
+
+
+def median_seconds(run, count=9):
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def report(dev, pid):
+    runs = [float(subprocess.check_output([sys.executable, "-c", _STARTUP])) for _ in range(3)]
+    yield f"Importing and registering: {statistics.median(runs):.2f} s"
+
+    adds = programs.adds(dev)
+    few = median_seconds(adds)
+    crowd = [torch.zeros(1, device=dev) for _ in range(100_000)]
+    yield f"Adds with {len(crowd):,} live tensors, over with none: {median_seconds(adds) / few:.2f}"
+    del crowd
+
+    x, lengths = torch.zeros(30_000, device=dev), iter(range(1, 30_000))
+
+    def new_shapes():
+        for _ in range(1000):
+            x[: next(lengths)] + 1
+        dev.synchronize()
+
+    early, _, late = (median_seconds(new_shapes) * 1000 for _ in range(3))
+    yield f"A slice and an add of a new shape: {early:.0f} us at first, {late:.0f} us after 18,000"
+
+    worker = psutil.Process(pid)
+    processes = psutil.Process(), worker, worker.parent()
+    time.sleep(1)
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(10)
+    busy = sum(sum(p.cpu_times()[:2]) - was for p, was in zip(processes, before, strict=True))
+    yield f"Idle, the client with all its sessions and one worker: {busy / 10:.1%} of a core"
