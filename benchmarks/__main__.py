@@ -191,7 +191,8 @@ def main():
             links = open_links(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         name = torch.remote.get_device_name(next(iter(links.values())))
         print(
-            f"{name}, {os.cpu_count()} cores here, torch {torch.__version__}, Python {platform.python_version()}\n"
+            f"{name}, {os.cpu_count()} cores here, "
+            f"torch {torch.__version__}, Python {platform.python_version()}\n"
         )
         columns = [*links, *["plain RPC"] * (not options.device)]
         print("| Workload | Baseline | " + " | ".join(columns) + " | Target |")
@@ -201,7 +202,8 @@ def main():
             measure(row, options.rounds)
             cells = [f"{row.ratios[name]:.2f}" if name in row.ratios else "" for name in columns]
             print(
-                f"| {row.name} | {row.baseline}, {row.seconds * 1000:.1f} ms | {' | '.join(cells)} | {row.target} |",
+                f"| {row.name} | {row.baseline}, {row.seconds * 1000:.1f} ms "
+                f"| {' | '.join(cells)} | {row.target} |",
                 flush=True,
             )
         if not options.device and options.only in "overheads":

@@ -103,7 +103,7 @@ def connect(
         address = ssh.parse(target.strip())
         python = address.python or python
         command = ssh.command(address, python, ssh_options, timeout)
-        link = ProcessLink(command, f"ssh://{address.name}", keep_terminal=_has_terminal())
+        link: Link = ProcessLink(command, f"ssh://{address.name}", keep_terminal=_has_terminal())
         origin: tuple[Any, ...] = "ssh", address.name, python
     else:
         if ssh_options:

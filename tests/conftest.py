@@ -117,10 +117,9 @@ def nested(other):
 
 
 @pytest.fixture(params=["nested", pytest.param("cuda", marks=pytest.mark.gpu)])
-def accelerator(request):
+def accelerator(request, monkeypatch):
     if request.param == "nested":
         return request.getfixturevalue("nested")
-    torch.backends.cudnn.allow_tf32 = False
-    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     remotedev.spawn("gpu")
     return RemoteDevice("gpu/cuda:0")

@@ -62,7 +62,7 @@ def test_changes_to_tensors_show(dev):
 
 
 def test_a_lost_change_is_reported(dev):
-    with pytest.warns(UserWarning, match="changed a Counter in place.*dev.create"):
+    with pytest.warns(UserWarning, match=r"changed a Counter in place.*dev.create"):
         dev.run(lambda counter: counter.add().count, Counter(0))
 
 
@@ -161,7 +161,7 @@ def test_an_exception_keeps_its_type_and_shows_the_workers_traceback(linked):
     def refuse():
         raise Refusal(7, "no")
 
-    with pytest.raises(Refusal, match="(?s)7 no.*in refuse") as caught:
+    with pytest.raises(Refusal, match=r"(?s)7 no.*in refuse") as caught:
         linked.run(refuse)
     assert caught.value.code == 7
     with pytest.raises(KeyError) as caught:
@@ -187,7 +187,7 @@ def test_an_earlier_error_comes_first_and_the_call_does_not_run(dev):
 
 
 def test_what_cannot_be_sent_is_named(dev, other):
-    with pytest.raises(TypeError, match="cannot send an argument.*lock"):
+    with pytest.raises(TypeError, match=r"cannot send an argument.*lock"):
         dev.run(print, threading.Lock())
     with pytest.raises(RemoteError, match="belongs to worker 'other'"):
         dev.run(print, other.create(list))
@@ -195,6 +195,6 @@ def test_what_cannot_be_sent_is_named(dev, other):
 
 def test_bytecode_is_refused_across_python_versions(dev, monkeypatch):
     monkeypatch.setitem(targets.resolve(dev).session.connection.facts, "python", "3.99.0")
-    with pytest.raises(RemoteError, match="Python 3.99.0 cannot load"):
+    with pytest.raises(RemoteError, match=r"Python 3.99.0 cannot load"):
         dev.run(lambda: 1)
     assert dev.run(time.sleep, 0) is None

@@ -33,7 +33,8 @@ def interpreter(path, folder):
 def bare_python(tmp_path_factory):
     """It has torch and what torch needs, and an awkward name."""
     folder = tmp_path_factory.mktemp("bare")
-    needs = "torch torchgen functorch typing_extensions sympy mpmath filelock fsspec jinja2 markupsafe networkx nvidia"
+    needs = "torch torchgen functorch typing_extensions sympy mpmath filelock fsspec jinja2 "
+    needs += "markupsafe networkx nvidia"
     for spec in filter(None, map(importlib.util.find_spec, needs.split())):
         place = Path(next(iter(spec.submodule_search_locations or [spec.origin])))
         (folder / place.name).symlink_to(place)
@@ -77,7 +78,7 @@ def test_the_far_side_needs_only_torch(sshd, bare_python, tmp_path, monkeypatch)
         assert dev.run(importlib.util.find_spec, "remotedev") is None
         assert dev.create(nets.Net)(torch.ones(1)).item() == 30
         assert dev.run(lambda x: nets.Net()(x), torch.ones(1)).item() == 30
-        with pytest.raises(ModuleNotFoundError, match="'_pytest.*' on the worker. Install"):
+        with pytest.raises(ModuleNotFoundError, match=r"'_pytest.*' on the worker. Install"):
             dev.run(pytest.approx, 1)
 
 
@@ -116,7 +117,7 @@ def test_a_failed_step_is_named(sshd, host, python, cause):
 
 
 def test_no_torch(sshd, tmp_path):
-    with pytest.raises(ConnectError, match="cannot import torch.*python="):
+    with pytest.raises(ConnectError, match=r"cannot import torch.*python="):
         connect(sshd, python=interpreter(tmp_path / "python", tmp_path))
 
 

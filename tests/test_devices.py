@@ -47,7 +47,7 @@ def test_an_unknown_worker_lists_the_known(dev):
 
 
 def test_a_missing_device_lists_what_there_is(dev):
-    with pytest.raises(ConnectError, match="no device cuda:99. It has: cpu"):
+    with pytest.raises(ConnectError, match=r"no device cuda:99. It has: cpu"):
         RemoteDevice("main/cuda:99")
 
 

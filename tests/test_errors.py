@@ -72,7 +72,7 @@ def test_an_older_tensor_keeps_its_value_from_before_the_skipped_write(dev):
 def test_later_errors_are_mentioned(dev):
     bad_lookup(dev)
     torch.ones(1, dtype=torch.int64, device=dev) // 0
-    with pytest.raises(IndexError, match="Also failed.*ZeroDivision"):
+    with pytest.raises(IndexError, match=r"Also failed.*ZeroDivision"):
         dev.synchronize()
 
 

@@ -31,7 +31,7 @@ def test_a_killed_worker_is_reported_and_replaced(reconnect):
     dev.run(print, "last words")
     after(0.2, os.kill, pid, signal.SIGKILL)
     start = time.monotonic()
-    with pytest.raises(WorkerLost, match="(?s)SIGKILL.*last words"):
+    with pytest.raises(WorkerLost, match=r"(?s)SIGKILL.*last words"):
         dev.run(time.sleep, 60)
     assert time.monotonic() - start < 2.2
     assert torch.zeros(2, device=reconnect()).tolist() == [0, 0]

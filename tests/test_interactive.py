@@ -69,7 +69,8 @@ SLOW_MOVE = """
     from remotedev.backend import progress
     progress._DELAY_SECONDS = 0
     remotedev.spawn("w")
-    torch.nn.Sequential(*[torch.nn.Linear(500, 500, bias=False) for _ in range(8)]).to(RemoteDevice("w"))
+    layers = [torch.nn.Linear(500, 500, bias=False) for _ in range(8)]
+    torch.nn.Sequential(*layers).to(RemoteDevice("w"))
 """
 
 

@@ -34,10 +34,9 @@ PRIVATE_NAMES = {
 
 
 def test_public_names():
-    assert sorted(remotedev.__all__) == sorted(
-        "RemoteDevice spawn connect Worker RemoteObject RemoteModule DataParallel to_rref from_rref "
-        "waits RemoteError ConnectError WorkerLost".split()
-    )
+    names = """RemoteDevice spawn connect Worker RemoteObject RemoteModule DataParallel to_rref
+        from_rref waits RemoteError ConnectError WorkerLost"""
+    assert sorted(remotedev.__all__) == sorted(names.split())
 
 
 @pytest.mark.parametrize("name", sorted(PRIVATE_NAMES))

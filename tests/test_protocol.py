@@ -79,7 +79,8 @@ plain = st.recursive(
     lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.integers(), inner),
     max_leaves=10,
 )
-TAGS = "list tuple set dict Size complex bytes slice range dtype device array factory eval O <f4".split()
+TAGS = """list tuple set dict Size complex bytes slice range dtype device array factory eval
+    O <f4""".split()
 json_like = st.recursive(
     scalars | st.sampled_from(TAGS),
     lambda inner: (

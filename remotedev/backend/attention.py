@@ -33,12 +33,13 @@ def _hint(size: Any) -> int:
 
 def _choose(target: Target, tensors: list[Any], *options: Any, **named: Any) -> int:
     settings.check(("matmul", "attention"))
-    switches = repr([get() for get, _ in shared_settings.GROUPS["attention"].values()])
+    switches = repr(
+        [get() for get, _ in shared_settings.GROUPS["attention"].values()] + [settings.state.basic]
+    )
     query, key, value, mask = tensors
     square = _hint(query.size(-2)) == _hint(key.size(-2))
     coarse = *map(_coarse, (query, key, value)), _coarse(mask, is_mask=True), square
     question = target, coarse, options, named["enable_gqa"], torch.is_grad_enabled(), switches
-    question += (settings.state.basic,)
     if question not in _choices:
         described = [
             None
@@ -82,7 +83,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Any:
     given = query, key, value, mask, dropout, is_causal
-    named = {"scale": scale, "enable_gqa": enable_gqa}
+    named: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     if not _can_be_fused(query, key, value, mask, is_causal):
         return composites.decomposed(NAME, *given, **named)
     target = targets.resolve(query.device.index)
@@ -97,20 +98,20 @@ def stream(
 ) -> Any:
     """Do what torch does once it has chosen a kernel."""
     query, key, value, mask, dropout, is_causal = given
-    if choice == int(SDPBackend.MATH):
+    if choice == SDPBackend.MATH.value:
         return composites.decomposed(NAME, *given, scale=scale, enable_gqa=enable_gqa)
     if mask is not None and mask.dtype == torch.bool:
         # cuDNN turns a row of infinities into NaN, so torch gives it the lowest float16.
-        blocked = -65504.0 if choice == int(SDPBackend.CUDNN_ATTENTION) else -math.inf
+        blocked = -65504.0 if choice == SDPBackend.CUDNN_ATTENTION.value else -math.inf
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask.logical_not(), blocked)
     if device_type == "cpu":
         options = {"attn_mask": mask, "scale": scale}
         return internals.flash_on_cpu(query, key, value, dropout, is_causal, **options)[0]
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
-    if choice == int(SDPBackend.CUDNN_ATTENTION):
+    if choice == SDPBackend.CUDNN_ATTENTION.value:
         arguments = query, key, value, mask, trains, dropout, is_causal
         return internals.cudnn_attention(*arguments, scale=scale)[0]
-    if choice == int(SDPBackend.EFFICIENT_ATTENTION):
+    if choice == SDPBackend.EFFICIENT_ATTENTION.value:
         if mask is not None:
             trains = trains or (torch.is_grad_enabled() and mask.requires_grad)
             mask = _aligned(mask).expand(*query.shape[:3], key.size(2))

@@ -22,7 +22,7 @@ NORMALISING = ["batch_norm", "rms_norm"]
 
 def _predict_whole(args: Sequence[Any], _: Any) -> Any:
     """A normalisation is shaped like its input. For the rest, the worker is asked once."""
-    name, needs_grad, autocast, x, *rest = args
+    name, needs_grad, _, x, *rest = args
     parameters = tensors_in(rest)
     if name != "aten::batch_norm" or x.dim() < 2 or x.numel() <= x.shape[1]:
         return None

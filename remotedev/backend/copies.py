@@ -36,7 +36,7 @@ def _check_distinct_elements(tensor: Tensor) -> None:
         if tensor.numel():
             raise RuntimeError(
                 "unsupported operation: more than one element of the written-to tensor refers to "
-                "a single memory location. Please clone() the tensor before performing the operation."
+                "a single memory location. Please clone() the tensor first."
             )
 
 

@@ -82,7 +82,7 @@ def seed_all() -> None:
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
-    """The state is empty for a closed worker, so that code which saves every device's still runs."""
+    """The state is empty for a closed worker, so that saving every device's still works."""
     target = _targets.resolve(device)
     if not target.is_open:
         return _from_bytes(b"")

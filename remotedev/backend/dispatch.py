@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from torch import get_default_dtype
+
+from ..protocol.settings import get_determinism, get_warn_only
 from . import op_tables, planning, settings
 from .operators import Operator, operator_named
 from .planning import plans
-from .settings import get_default_dtype, get_determinism, get_warn_only
 from .signatures import EXACT, describe
 
 

@@ -99,5 +99,5 @@ class CutOff(torch.autograd.Function):
 
 
 def cut_off(tensors: list[Tensor]) -> None:
-    """Make backward through these an error, since a detached tensor would lose gradients quietly."""
-    CutOff.apply(tensors, _ANCHOR)
+    """Make backward through these an error, as a detached tensor would lose gradients quietly."""
+    CutOff.apply(tensors, _ANCHOR)  # type: ignore[no-untyped-call]

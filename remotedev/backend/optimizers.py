@@ -1,4 +1,4 @@
-"""Marks optimizer steps in the stream, so that a worker can skip one with a failed gradient whole."""
+"""Marks optimizer steps in the stream, so that one with a failed gradient is skipped whole."""
 
 import itertools
 import threading
@@ -24,7 +24,7 @@ from .targets import TYPE
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        # For each optimizer in a step: the parameters it updates, by worker, and those with no state.
+        # By optimizer and worker: the parameters that a step updates, and those with no state.
         self.open: dict[int, dict[Session, tuple[list[Any], list[Any]]]] = {}
 
 

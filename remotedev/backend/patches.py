@@ -39,7 +39,7 @@ def _is_remote(device: Any) -> bool:
     return isinstance(device, (str, torch.device)) and torch.device(device).type == TYPE
 
 
-class _Engine(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         # Torch counts one remote device, so its backward threads cannot serve the others.
         threaded = internals.is_multithreading()
@@ -227,7 +227,7 @@ def apply() -> None:
         owner, _, attribute = name.rpartition(".")
         wrapt.wrap_function_wrapper(private(owner), attribute, wrapper)
     _variable._execution_engine = _Engine(_variable._execution_engine)
-    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[assignment,method-assign]
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[method-assign]
     torch.Generator = generators.Generator  # type: ignore[misc]
     for name, function in _ACCELERATOR_FUNCTIONS.items():
         setattr(torch.accelerator, name, function)

@@ -12,7 +12,7 @@ from ..session.session import Session
 from .storage import address_of, owner_of
 
 next_copy = itertools.count().__next__
-# Every worker sees its halves of all copies in the same order, so none can wait on another for ever.
+# Every worker sees its halves of all copies in the same order, so they cannot deadlock.
 _order = threading.RLock()
 
 

@@ -151,7 +151,7 @@ def _register_containers() -> None:
         for name in borrowed:
             if has_kernel(f"aten::{name}", twin):
                 _install(name, key, sparse.borrowed(name, twin), True)
-        special = {"copy_": copies.copy_, "_to_copy": copies.to_copy}
+        special: dict[str, Callable[..., Any]] = {"copy_": copies.copy_, "_to_copy": copies.to_copy}
         for name, kernel in special.items():
             _install(name, key, kernel)
         for name in internals.ops_with_kernel(twin):

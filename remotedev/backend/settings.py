@@ -13,7 +13,6 @@ from ..protocol.settings import get_determinism, get_warn_only
 from ..session.session import Session
 from . import targets
 
-get_default_dtype = torch.get_default_dtype
 on_new_default_dtype: list[Callable[[], None]] = []
 
 _lock = threading.RLock()
@@ -33,7 +32,7 @@ state, thread = _State(), _ThreadState()
 
 
 def basic() -> tuple[Any, ...]:
-    return get_default_dtype(), get_determinism(), get_warn_only()
+    return torch.get_default_dtype(), get_determinism(), get_warn_only()
 
 
 @cache

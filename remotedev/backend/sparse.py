@@ -17,7 +17,8 @@ KEYS = {
     ),
     "SparseCsrPrivateUse1": (
         "SparseCsrCPU",
-        "crow_indices col_indices ccol_indices row_indices values _nnz sparse_dim dense_dim".split(),
+        """crow_indices col_indices ccol_indices row_indices values _nnz sparse_dim
+        dense_dim""".split(),
     ),
     "NestedTensorPrivateUse1": (
         "NestedTensorCPU",

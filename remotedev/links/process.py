@@ -48,9 +48,8 @@ class ProcessLink:
             env=self._environment,
             start_new_session=not self._keep_terminal,
         )
-        assert process.stdin and process.stdout and process.stderr
-        self._input, self._output = process.stdin.fileno(), process.stdout.fileno()
-        self._errors = process.stderr.fileno()
+        streams = filter(None, (process.stdin, process.stdout, process.stderr))
+        self._input, self._output, self._errors = (stream.fileno() for stream in streams)
         for descriptor in (self._input, self._output):
             os.set_blocking(descriptor, False)
             widen_pipe(descriptor)

@@ -171,7 +171,7 @@ def write(key: str, number: int, payload: Any) -> None:
         relay.write(number, payload)
 
 
-@rpc.functions.async_execution
+@rpc.functions.async_execution  # type: ignore[untyped-decorator]
 def poll(key: str) -> Any:
     return relays[key].poll()
 

@@ -53,7 +53,7 @@ def _in_background(job: Callable[[], Any]) -> Any:
     return future
 
 
-@rpc.functions.async_execution
+@rpc.functions.async_execution  # type: ignore[untyped-decorator]
 def collect(key: str, route: int, copy: int, like: torch.Size, dtype: Any, device: str) -> Any:
     def job() -> torch.Tensor:
         endpoint = _endpoints.pop((key, route))
@@ -75,7 +75,7 @@ def describe(rref: Any) -> Any:
     return tuple(value.shape), value.dtype, str(value.device)
 
 
-@rpc.functions.async_execution
+@rpc.functions.async_execution  # type: ignore[untyped-decorator]
 def supply(key: str, route: int, copy: int, worker: int, rref: Any) -> Any:
     def job() -> None:
         endpoint = _endpoints.pop((key, route))

@@ -32,7 +32,7 @@ def move_all(tensors: Sequence[Any], device: torch.device) -> list[Any]:
     for bucket in _buckets(tensors):
         first = tensors[bucket[0]]
         padding = first.new_zeros(_ALIGNMENT // first.itemsize)
-        parts = []
+        parts: list[Tensor] = []
         for index in bucket:
             parts += tensors[index].reshape(-1), padding[: -tensors[index].numel() % len(padding)]
         pieces = torch.cat(parts).to(device).unsafe_split_with_sizes([len(p) for p in parts])

@@ -143,8 +143,15 @@ def assemble(form: Sequence[Any], parts: list[torch.Tensor]) -> torch.Tensor:
         return torch.sparse_coo_tensor(
             parts[0], parts[1], shape, device=device, check_invariants=False, is_coalesced=extra
         )
+    starts, plain, values = parts
     return torch.sparse_compressed_tensor(
-        *parts, shape, layout=TORCH_LAYOUTS[kind], device=device, check_invariants=False
+        starts,
+        plain,
+        values,
+        shape,
+        layout=TORCH_LAYOUTS[kind],
+        device=device,
+        check_invariants=False,
     )
 
 

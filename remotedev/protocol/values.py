@@ -55,7 +55,7 @@ class Encoder:
             return [kind.__name__, *map(self.encode, (value.start, value.stop, value.step))]
         if kind in (torch.dtype, torch.layout, torch.device):
             return [kind.__name__, str(value)]
-        if kind is type and _FACTORIES.get(value.__name__) is value:
+        if kind is type and value in _FACTORIES.values():
             return ["factory", value.__name__]
         numpy = sys.modules.get("numpy")
         is_array = numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic))

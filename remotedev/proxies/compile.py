@@ -184,7 +184,7 @@ def _predict(nodes: list[Any], target: Target, args: Sequence[Any], _: Any) -> l
             base = bases.get(_memory(output), (False, position))
             if base != (False, position):
                 outputs[position] = _View(
-                    *base, output.storage_offset() * output.itemsize, layout_of(output)
+                    *base, int(output.storage_offset()) * output.itemsize, layout_of(output)
                 )
     return outputs
 

@@ -110,7 +110,7 @@ class RemoteModule(nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *details: Any) -> None:
         if not self._facts["custom_state"]:
-            return super()._load_from_state_dict(state, prefix, *details)  # type: ignore[no-untyped-call]
+            return super()._load_from_state_dict(state, prefix, *details)
         # The real module loads its whole subtree. The children then find what they already hold.
         _, _, missing, unexpected, _ = details
         given = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
@@ -149,14 +149,14 @@ class RemoteModule(nn.Module):
         return len(own_children(self)) if self._is_sequence else int(self._call("len"))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(own_children(self).values() if self._is_sequence else self._call("iter"))
+        yield from own_children(self).values() if self._is_sequence else self._call("iter")
 
     def __bool__(self) -> bool:
         return True
 
     @property
     def _is_sequence(self) -> bool:
-        return self._facts["kind"].endswith(("container.Sequential", "container.ModuleList"))
+        return str(self._facts["kind"]).endswith(("container.Sequential", "container.ModuleList"))
 
     def _get_name(self) -> str:
         return f"Remote{self._facts['kind'].rpartition('.')[2]}"

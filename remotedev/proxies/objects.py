@@ -97,13 +97,13 @@ def _call(far: _Far, function: str, /, *args: Any, **kwargs: Any) -> Any:
     return calls.call(packer, function, (_proxy_of(far), *args), kwargs)
 
 
-class RemoteObject(wrapt.ObjectProxy):  # type: ignore[misc]
+class RemoteObject(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Made by `dev.create`, and by `dev.run` for a result that is neither data nor a tensor.
 
     Its methods, attributes and items act on the worker. It can be an argument of `dev.run`.
     """
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return RemoteObject
 

@@ -85,7 +85,7 @@ def role_of(tensor: Tensor) -> int:
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, target: Target, place: Callable[[Tensor], Target | None]) -> None:
-        """`place` says where a tensor that is not on the worker goes. None means the worker's CPU."""
+        """`place` says where a tensor from elsewhere goes. None means the worker's CPU."""
         self._buffer = io.BytesIO()
         super().__init__(self._buffer, 5)
         self.target = target
@@ -204,9 +204,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         theirs, ours = session.connection.facts["python"], platform.python_version()
         if theirs.split(".")[:2] != ours.split(".")[:2]:
             raise RemoteError(
-                f"{code.co_name!r} would go to worker {session.name!r} as bytecode, which its Python "
-                f"{theirs} cannot load from Python {ours}. Use the same minor version at both "
-                "ends, or install the module that defines it on both."
+                f"{code.co_name!r} would go to worker {session.name!r} as bytecode, which its "
+                f"Python {theirs} cannot load from Python {ours}. Use the same minor version at "
+                "both ends, or install the module that defines it on both."
             )
 
         def first_time() -> bytes:
@@ -223,7 +223,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if isinstance(name, str) and name.partition(".")[0] == "remotedev":
             return if_installed, (name, None if is_module else value.__qualname__)
-        if is_module and type(value) is not types.ModuleType and sys.modules.get(name) is value:
+        if (
+            is_module
+            and type(value) is not types.ModuleType
+            and sys.modules.get(str(name)) is value
+        ):
             return importlib.import_module, (name,)  # Such as torch.backends.cudnn.
         if value is torch.Generator:
             return getattr, (torch, "Generator")

@@ -53,7 +53,8 @@ def _explain(session: Session, timeout: float) -> str:
     if connection.unfit:
         python, version, problem = connection.unfit
         if version is None:
-            return f"{python} cannot import torch ({problem}). Install torch there. {diagnosis.CHOOSE_PYTHON}"
+            remedy = f"Install torch there. {diagnosis.CHOOSE_PYTHON}"
+            return f"{python} cannot import torch ({problem}). {remedy}"
         return (
             f"{python} has torch {version}, and this program has torch {torch.__version__} on "
             f"Python {platform.python_version()}. {problem}"

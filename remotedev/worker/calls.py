@@ -167,7 +167,7 @@ def _restore_thread_state() -> None:
 
 def _handles(call: Call, mirrors: list[Mirrored], mirrors_sent: list[Any]) -> list[int]:
     """The storages that the call reads. A failed gradient bars it as a failed tensor does."""
-    locations = []
+    locations: list[Any] = []
     handles = []
     for kind, *details in call.attachments:
         if kind == "tensor":

@@ -25,7 +25,7 @@ def will_overwrite(_: torch.Tensor) -> None:
 def grow(tensor: torch.Tensor, nbytes: int) -> None:
     if tensor.untyped_storage().nbytes() < nbytes:
         whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        whole.set_(tensor.untyped_storage()).resize_(nbytes)  # type: ignore[call-overload]
+        whole.set_(tensor.untyped_storage()).resize_(nbytes)
 
 
 def sparse_mm_reduce(matrix: torch.Tensor, dense: torch.Tensor, reduce: str) -> Any:

@@ -90,7 +90,7 @@ def _pack_recurrent_weights(name: str, args: list[Any]) -> None:
         return
     at = 3 if overload == "data" else 2
     data, state, weights, has_biases, layers, _, _, bidirectional = args[0], *args[at - 1 : at + 6]
-    if not torch.backends.cudnn.is_acceptable(data):  # type: ignore[no-untyped-call]
+    if not torch.backends.cudnn.is_acceptable(data):
         return
     hidden = (state[1] if op == "lstm" else state).size(-1)
     projected = state[0].size(-1) if op == "lstm" and state[0].size(-1) != hidden else 0

@@ -21,7 +21,7 @@ from .supervisor import Output
 
 
 class _Forwarded(io.RawIOBase):
-    """Prints travel on the link, so that they arrive before the reply to the call that made them."""
+    """Prints travel on the link, so they arrive before the reply to the call that made them."""
 
     def __init__(self, port: Port, name: str) -> None:
         self._port = port
@@ -78,7 +78,7 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
             executor.run_batch(port.next_batch())
     except LinkEnded:
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-        warnings.showwarning = lambda *_: None  # type: ignore[assignment]
+        warnings.showwarning = lambda *_: None
         # The user's objects get to close their files, without torch's slow teardown.
         executor.close()
         atexit._run_exitfuncs()

@@ -21,7 +21,7 @@ _GRACE_SECONDS = 3.0
 
 
 class Output:
-    """The link's outgoing half. A token in a pipe lets one thread of one process write at a time."""
+    """The link's outgoing half. A token in a pipe lets one thread of one process write."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor

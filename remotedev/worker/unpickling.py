@@ -71,7 +71,7 @@ class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 sys.modules.pop(name, None)
         self.sources.update(sources)
 
-    def find_spec(self, name: str, *_: Any) -> Any:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> Any:
         if name not in self.sources:
             return None
         return importlib.util.spec_from_loader(name, self, is_package=self.sources[name][2])
