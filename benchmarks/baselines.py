@@ -13,6 +13,10 @@ PEER = "peer"
 BULK_BYTES = 256 * 10**6
 
 
+def _filled(value):
+    return torch.full((16,), value)
+
+
 def _add_one(rref):
     return rref.local_value() + 1
 
@@ -28,12 +32,12 @@ def adds():
             x = rpc.remote(PEER, _add_one, (x,))
         return rpc.rpc_sync(PEER, _total, (x,))
 
-    start = rpc.remote(PEER, torch.zeros, (16,))
+    start = rpc.remote(PEER, _filled, (0.0,))
     return run
 
 
 def reads():
-    x = rpc.remote(PEER, torch.ones, (16,))
+    x = rpc.remote(PEER, _filled, (1.0,))
     return lambda: [rpc.rpc_sync(PEER, _total, (x,)) for _ in range(200)][-1]
 
 

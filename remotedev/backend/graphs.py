@@ -19,7 +19,7 @@ def _predict_gradients(args: Sequence[Any], _: Any) -> Any:
 
 
 _backward = kernel_for(
-    Operator("backward", predictor=_predict_gradients, setting_groups=ALL_GROUPS)
+    Operator("backward", predictor=_predict_gradients, is_large=True, setting_groups=ALL_GROUPS)
 )
 _ask_backward = kernel_for(Operator("backward", always_waits=True, setting_groups=ALL_GROUPS))
 

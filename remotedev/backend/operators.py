@@ -36,6 +36,7 @@ class Operator:
     setting_groups: tuple[str, ...] = ()
     takes_host_tensors: bool = False
     crosses_devices: bool = False
+    is_large: bool = False  # Worth a message of its own, so that the worker starts at once.
 
     @property
     def is_out_variant(self) -> bool:

@@ -18,7 +18,7 @@ from ..protocol.commands import WINDOW_COMMANDS
 from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts
 from ..session.session import Session
 from .prediction import tensors_in
-from .storage import address_of, owner_of
+from .storage import address_of, session_of
 from .targets import TYPE
 
 
@@ -47,11 +47,8 @@ def _begin(optimizer: Optimizer) -> None:
     by_worker: dict[Session, tuple[list[Any], list[Any]]] = {}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if parameter.is_cpu or parameter.grad is None or parameter.device.type != TYPE:
+            if parameter.is_cpu or parameter.grad is None or not (session := session_of(parameter)):
                 continue
-            if type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                continue
-            session = owner_of(_dense_parts(parameter)[0]).session
             updated, stateless = by_worker.setdefault(session, ([], []))
             updated.append(parameter)
             if not optimizer.state.get(parameter):

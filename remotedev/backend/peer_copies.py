@@ -25,7 +25,7 @@ def _introduce(one: Session, other: Session) -> None:
             wait(added, float("inf"), near.connection.check)
         near.connection.peers[far.connection.route] = far.connection
         near.connection.relaying |= not direct
-        near.connection.nudge.set()
+        near.connection.nudge.ring()
     one.partners.add(other)
     other.partners.add(one)
 

@@ -37,10 +37,13 @@ class Plan:
 
     only_output: Blueprint | None = None
 
-    def __init__(self, template: Template, target: Target, results: Any = None) -> None:
+    def __init__(
+        self, template: Template, target: Target, results: Any = None, is_large: bool = False
+    ) -> None:
         self.session = target.session
         self.target = target
         self.handle = self.session.lease(self)
+        self.is_large = is_large
         self._results = results
         if type(results) is Blueprint:
             self.only_output = results
@@ -52,6 +55,8 @@ class Plan:
         session.queue.append(tuple(values))
         if len(session.queue) >= session.flush_at:
             session.spill()
+        if self.is_large:
+            session.flush()
         return result
 
     def _build(self, node: Any, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -209,4 +214,4 @@ def _predicted_plan(signature: Signature, template: Template, target: Target, re
         results = tuple(plan_result(*pair) for pair in zip(result, returned, strict=True))
     else:
         results = plan_result(result, *returned) if returned else None
-    return Plan(template._replace(outputs=outputs), target, results)
+    return Plan(template._replace(outputs=outputs), target, results, operator.is_large)

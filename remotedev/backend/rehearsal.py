@@ -5,21 +5,24 @@ device, then calls the op's out= form. Here that last call does nothing. This gi
 checks and strides, in a tenth of the time that fake tensors take.
 """
 
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
+from ..protocol.internals import native_callable
 from ..protocol.tensors import HANDLE_STEP, layout_of, set_lazy_bits
 from ..session import leases
 from . import internals, op_tables, targets
 from .operators import Operator
-from .storage import Blueprint
+from .storage import blueprint_for
 from .targets import Target
 
 _ADDRESS = (1 << 57) - HANDLE_STEP  # Just below the real handles.
 _ALLOCATING = ("aten::empty.memory_format", "aten::empty_strided")
+_META = torch.device("meta")
 _FILLING = ("copy_", "fill_", "zero_")
 
 
@@ -27,12 +30,20 @@ class Unrehearsable(Exception):
     """The op leads to a kernel that only a real device has."""
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.structured: list[str] = []  # The ops being rehearsed, innermost last.
+
+
+_thread = _ThreadState()
+
+
 class _Stage(Target):
     def __init__(self, index: int = 0) -> None:
         self.index = index
-        self.structured: list[str] = []
 
 
+_stage_for = cache(_Stage)
 _stage_owner = _Stage()
 leases.lease(_stage_owner, _ADDRESS, _stage_owner, lambda _: None)
 
@@ -55,7 +66,7 @@ def _key_for(operator: Operator) -> Any:
 
 def _prop(stage: Target, tensor: torch.Tensor) -> torch.Tensor:
     layout = layout_of(tensor)
-    return set_lazy_bits(Blueprint(stage, layout).at(_ADDRESS), *layout[3:])
+    return set_lazy_bits(blueprint_for(stage, layout).at(_ADDRESS), *layout[3:])
 
 
 def rehearse(
@@ -63,7 +74,7 @@ def rehearse(
 ) -> Any:
     if _key_for(operator) is None:
         raise Unrehearsable
-    stage = _Stage(target.index)
+    stage = _stage_for(target.index)
 
     def stand_in(value: Any) -> Any:
         if isinstance(value, list):
@@ -82,10 +93,10 @@ def step(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     """What each op does during a rehearsal."""
     stage: _Stage = targets.thread.rehearsal
     if operator.name in _ALLOCATING:
-        return _prop(stage, operator.op(*args, **kwargs | {"device": "meta"}))
+        return _prop(stage, native_callable(operator.op)(*args, **kwargs | {"device": _META}))
     if operator.base in _FILLING:
         return args[0]
-    if operator.is_out_variant and stage.structured[-1:] == [operator.base]:
+    if operator.is_out_variant and _thread.structured[-1:] == [operator.base]:
         outputs = tuple(kwargs[str(key)] for key in operator.written)
         return outputs if len(outputs) > 1 else outputs[0]
     key = _key_for(operator)
@@ -93,8 +104,8 @@ def step(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         raise Unrehearsable
     is_structured = key == internals.Key.CompositeExplicitAutogradNonFunctional
     base = operator.base if operator.base.endswith("__") else operator.base.removesuffix("_")
-    stage.structured.append(base if is_structured else "")
+    _thread.structured.append(base if is_structured else "")
     try:
         return internals.call_kernel(operator.op, key, *args, **kwargs)
     finally:
-        stage.structured.pop()
+        _thread.structured.pop()

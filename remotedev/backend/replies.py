@@ -23,6 +23,7 @@ class Reply(Decoder):
         self.objects: list[tuple[int, int]] = []
         self.is_all_new_and_dense = True
         self._ticket = ticket
+        self._device = str(target.device)
         self._storages: dict[int, tuple[Target, Any]] = {}
         self._new_storages: list[tuple[int, int]] = []
         self._tensors: dict[int, torch.Tensor] = {}
@@ -81,9 +82,15 @@ class Reply(Decoder):
             raise BadFrame("a reply describes an impossible tensor")
         if extent(layout) and end > nbytes:
             raise BadFrame("a reply describes a tensor that overruns its storage")
-        if index in self._storages or handle or offset or device != str(self.target.device):
+        if index in self._storages or handle or offset or device != self._device:
             self.is_all_new_and_dense = False
         if index not in self._storages:
+            if not (handle or offset or conj or neg) and end == nbytes and device == self._device:
+                handles: list[int] = []  # The common case, and much the quickest.
+                tensor = storage.blueprint_for(self.target, layout).make(handles)
+                self._new_storages.append((index, handles[0]))
+                self._storages[index] = self.target, tensor.untyped_storage()
+                return tensor
             self._storages[index] = self._storage(index, handle, nbytes, device)
         return storage.tensor_over(*self._storages[index], offset, layout)
 
@@ -94,7 +101,7 @@ class Reply(Decoder):
         if entry and known is not None:
             return entry.owner, storage.with_size(known, nbytes)
         target = self.target
-        if device != str(target.device):
+        if device != self._device:
             target = targets.target_for(session, torch.device(device))
         handles: list[int] = []
         made = storage.new_storage(target, nbytes, handles)

@@ -12,8 +12,17 @@ import torch
 
 from ..errors import RemoteError
 from ..protocol.internals import aten
-from ..protocol.tensors import HANDLE_MASK, HANDLE_STEP, Layout, extent, set_lazy_bits
+from ..protocol.tensors import (
+    HANDLE_MASK,
+    HANDLE_STEP,
+    Layout,
+    disassemble,
+    extent,
+    has_parts,
+    set_lazy_bits,
+)
 from ..session.leases import Lease, live, next_handle
+from ..session.session import Session
 from . import internals
 from .internals import from_dlpack
 from .targets import Target
@@ -97,6 +106,9 @@ class Blueprint:
         return tensor
 
 
+blueprint_for = functools.lru_cache(maxsize=1024)(Blueprint)
+
+
 def address_of(tensor: torch.Tensor) -> int:
     # data_ptr() is 0 for a tensor with no elements.
     return tensor.data_ptr() or tensor.untyped_storage().data_ptr()
@@ -111,9 +123,18 @@ def owner_of(tensor: torch.Tensor) -> Target:
     return target
 
 
+def session_of(tensor: torch.Tensor) -> Session | None:
+    """The session that holds any kind of tensor. None for a local one, or a wrapper subclass."""
+    if tensor.is_cpu or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    part = disassemble(tensor)[1][0] if has_parts(tensor) else tensor
+    entry = live.get(address_of(part) & HANDLE_MASK)
+    return entry.owner.session if entry else None
+
+
 def new_storage(target: Target, nbytes: int, handles: list[int]) -> Any:
     layout = torch.uint8, (nbytes,), (1,), False, False
-    return Blueprint(target, layout).make(handles).untyped_storage()
+    return blueprint_for(target, layout).make(handles).untyped_storage()
 
 
 def with_size(storage: Any, nbytes: int) -> Any:
@@ -134,5 +155,5 @@ def point_at(tensor: torch.Tensor, storage: Any, offset: int, layout: Layout) ->
 
 def tensor_over(target: Target, storage: Any, offset: int, layout: Layout) -> torch.Tensor:
     """A tensor that shares `storage` without being a view in autograd's eyes."""
-    blank = Blueprint(target, (layout[0], (), (), False, False)).at(storage.data_ptr())
+    blank = blueprint_for(target, (layout[0], (), (), False, False)).at(storage.data_ptr())
     return set_lazy_bits(point_at(blank, storage, offset, layout), *layout[3:])

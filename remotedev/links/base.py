@@ -20,7 +20,8 @@ class Link(Protocol):
 
     def wait_writable(self, timeout: float) -> None: ...
 
-    def wait_readable(self, timeout: float) -> bool: ...
+    def wait_readable(self, timeout: float, spin: float = 0) -> bool:
+        """`spin` is how long it may keep a core busy, because an answer is expected soon."""
 
     def read_into(self, buffer: memoryview) -> int:
         """Returns 0 if nothing is there yet, and raises EOFError if nothing ever will be."""

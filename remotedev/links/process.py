@@ -8,14 +8,14 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping
 
-from ..protocol.frames import Buffer, widen_pipe
+from ..protocol.frames import Buffer, becomes_ready, widen_pipe
 
 
-def _ready(descriptor: int, event: int, timeout: float) -> bool:
+def _ready(descriptor: int, event: int, timeout: float, spin: float = 0) -> bool:
     # A new object each time, because a signal handler may wait while this wait is in progress.
     poller = select.poll()
     poller.register(descriptor, event)
-    return bool(poller.poll(timeout * 1000))
+    return bool((spin and becomes_ready(poller, spin)) or poller.poll(timeout * 1000))
 
 
 class ProcessLink:
@@ -70,9 +70,10 @@ class ProcessLink:
     def wait_writable(self, timeout: float) -> None:
         _ready(self._input, select.POLLOUT, timeout)
 
-    def wait_readable(self, timeout: float) -> bool:
+    def wait_readable(self, timeout: float, spin: float = 0) -> bool:
         # A dead launcher's children can hold the stream open.
-        return _ready(self._output, select.POLLIN, timeout) or (timeout > 0 and self._was_killed())
+        ready = _ready(self._output, select.POLLIN, timeout, spin)
+        return ready or (timeout > 0 and self._was_killed())
 
     def _was_killed(self) -> bool:
         return (self._process.poll() or 0) < 0

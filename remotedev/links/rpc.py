@@ -132,7 +132,7 @@ class RpcLink:
     def wait_writable(self, timeout: float) -> None:
         """A write takes everything. The session's window bounds what is in flight."""
 
-    def wait_readable(self, timeout: float) -> bool:
+    def wait_readable(self, timeout: float, spin: float = 0) -> bool:
         deadline = time.monotonic() + timeout
         while not (self._chunks or self._over or self._poll.done()):
             try:

@@ -9,7 +9,10 @@ that buffer by line pass a frame on at once.
 import contextlib
 import fcntl
 import json
+import os
+import select
 import struct
+import time
 import zlib
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -113,6 +116,16 @@ def unwritten(buffers: list[Buffer], written: int) -> list[Buffer]:
             return [memoryview(buffer)[written:], *buffers[index + 1 :]]
         written -= len(buffer)
     return []
+
+
+def becomes_ready(poller: select.poll, seconds: float) -> bool:
+    """Look for a moment without sleeping, since waking a sleeping core takes longer than an op."""
+    deadline = time.perf_counter() + seconds
+    while not poller.poll(0):
+        if time.perf_counter() > deadline:
+            return False
+        os.sched_yield()
+    return True
 
 
 def widen_pipe(descriptor: int) -> None:

@@ -99,6 +99,7 @@ class _Shipped:
             None,
             predictor=functools.partial(_predict, self._nodes, target),
             setting_groups=ALL_GROUPS,
+            is_large=True,
         )
         operator.name = target.session.lease(operator)
         target.session.note("graph", operator.name, self._nodes, self._compiler)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..backend import progress, targets
+from ..backend.storage import session_of
 from ..device import target_of
 from ..protocol.internals import own_buffers, own_children, own_parameters
 from . import calls
 from .mirror import Mirror
-from .pickling import Packer, attachers, session_of
+from .pickling import Packer, attachers
 
 _LOCAL_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..backend import targets
 from ..backend.generators import RemoteGenerator
-from ..backend.storage import address_of, owner_of
+from ..backend.storage import address_of, session_of
 from ..backend.targets import TYPE, Target
 from ..errors import RemoteError
 from ..protocol.commands import GradRole
@@ -69,12 +69,6 @@ def location_of(tensor: Tensor) -> tuple[Any, list[Any]]:
         return None, [(address_of(tensor), layout_of(tensor))]
     form, parts = disassemble(tensor)
     return tuple(form), [(address_of(part), layout_of(part)) for part in parts]
-
-
-def session_of(tensor: Tensor) -> Session | None:
-    if tensor.is_cpu or tensor.device.type != TYPE:
-        return None
-    return owner_of(disassemble(tensor)[1][0] if has_parts(tensor) else tensor).session
 
 
 def role_of(tensor: Tensor) -> int:

@@ -14,9 +14,11 @@ from ..links.base import Link
 from ..protocol.frames import BadFrame, Buffer, Frame, Kind, encode, from_json, to_json
 from . import reports
 from .channel import Channel
+from .doorbell import Doorbell
 
 POLL_SECONDS = 0.05
 _IDLE_SECONDS = 0.2
+_SPIN_SECONDS = 0.002
 
 next_route = itertools.count(1).__next__
 
@@ -55,7 +57,7 @@ class Connection:
         self.find_ticket: Callable[[int], Ticket | None] = lambda _: None
         self.on_backlog: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
-        self.nudge = threading.Event()
+        self.nudge = Doorbell()
         self._heartbeat = heartbeat
         self._leader: int | None = None
         self.cause_of_end = ""
@@ -89,13 +91,18 @@ class Connection:
                 self.on_backlog()
 
     def wait_until(self, done: Callable[[], object], signal: Any = None) -> None:
+        spin = _SPIN_SECONDS
         while not done():
             self.check()
-            if not self.listen_once(POLL_SECONDS, done):
+            if self.listen_once(POLL_SECONDS, done, spin):
+                spin = 0
+            else:
                 # Another thread is reading, and releases `signal` if our reply comes.
                 signal.acquire(timeout=0.002) if signal else time.sleep(0.001)
 
-    def listen_once(self, timeout: float, done: Callable[[], object] = bool) -> bool:
+    def listen_once(
+        self, timeout: float, done: Callable[[], object] = bool, spin: float = 0
+    ) -> bool:
         """Wait for frames and handle them. Returns False if another thread is doing so."""
         me, earlier, channel = threading.get_ident(), None, self.channel
         try:
@@ -104,7 +111,7 @@ class Connection:
                 if earlier not in (None, me):
                     return False
                 self._leader = me
-            if not done() and channel.link.wait_readable(timeout):
+            if not done() and channel.link.wait_readable(timeout, spin):
                 channel.reading.run(self._read)
         finally:
             if self._leader == me:
@@ -199,7 +206,6 @@ class Connection:
                     time.sleep(0.001)
             elif not led or received == channel.bytes_received:
                 self.nudge.wait(_IDLE_SECONDS)
-                self.nudge.clear()
 
     def lose(self, reason: str) -> None:
         output = f"\nIts last output:\n{self.output.rstrip()}" if self.output.strip() else ""
@@ -216,7 +222,7 @@ class Connection:
             return False
         self.ended = message
         self.on_end()
-        self.nudge.set()
+        self.nudge.ring()
         error = {"classes": [["remotedev", "WorkerLost"]], "message": message}
         for peer in list(self.peers.values()):
             peer.send_now(Kind.PEER_LOST, to_json([self.route, error]))

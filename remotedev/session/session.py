@@ -15,11 +15,12 @@ from ..protocol.frames import BadFrame, Buffer, Kind, encode
 from ..protocol.values import Decoder
 from . import reports, waits
 from .connection import POLL_SECONDS, Connection, Ticket
+from .doorbell import Doorbell
 from .leases import Lease, lease, live, next_handle
 
 # Batches start small after a wait, so that the worker starts early, and then double.
 _FIRST_BATCH = 12
-_LARGEST_BATCH = 128
+_LARGEST_BATCH = 192
 _BATCH_BYTES = 1 << 18
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_REST = 50
@@ -45,12 +46,12 @@ class Session:
         self._queued_bytes = self._sent_commands = self._sent_bytes = 0
         self._ops_at_last_reply = 0
         self._resting = True
-        self._wake = threading.Event()
+        self._wake = Doorbell()
         self._sender = threading.Thread(
             target=self._send_on_time, daemon=True, name="remotedev-out"
         )
         connection.find_ticket = self._find_ticket
-        connection.on_backlog = self._wake.set
+        connection.on_backlog = self._wake.ring
         connection.on_end = self._on_end
 
     def start_threads(self) -> None:
@@ -83,7 +84,7 @@ class Session:
             return self.synchronize()
         if self._resting:
             self._resting = False
-            self._wake.set()
+            self._wake.ring()
         if len(self.queue) >= self._batch_size:
             self._flush_when_room()
             self._batch_size = min(2 * self._batch_size, _LARGEST_BATCH)
@@ -122,7 +123,7 @@ class Session:
         self._check()
         self._channel.writing.run(self._send_batch, last, blob)
         if self._channel.outbox and not last:
-            self._wake.set()
+            self._wake.ring()
 
     def _send_batch(self, last: Any, blob: Buffer) -> None:
         taken = self.queue[:]
@@ -138,11 +139,10 @@ class Session:
             self._sent_bytes += len(meta) + len(blob)
             self._queued_bytes = 0
         self._channel.write()
-        for item in batch:
-            if type(item) is int:
-                live.pop(item, None)
-            elif type(item) is tuple:
-                self.ops += 1
+        self.ops += list(map(type, batch)).count(tuple)
+        for item in taken:
+            if type(item) is Lease:
+                live.pop(item.handle, None)
 
     def _write_backlog(self) -> None:
         self.link.wait_writable(POLL_SECONDS)
@@ -157,7 +157,6 @@ class Session:
                 self._write_backlog()
                 continue
             self._wake.wait(_REST_SECONDS if self._resting else _TICK_SECONDS)
-            self._wake.clear()
             now = self._sent_commands, len(self.queue)
             age = age + 1 if now[1] and now[0] == seen[0] else 0
             if now[1] and (now == seen or age > 4 or self._resting):
@@ -291,7 +290,7 @@ class Session:
 
     def _on_end(self) -> None:
         self.flush_at = 0
-        self._wake.set()
+        self._wake.ring()
 
     def _discard_queue(self) -> None:
         taken = self.queue[:]

@@ -74,6 +74,11 @@ class Calls:
         self._settings = values
         settings.apply(values)
 
+    def restore_settings(self) -> None:
+        """Undo what a call did to them, since the client predicts results from its own."""
+        if settings.read() != self._settings:
+            settings.apply(self._settings)
+
     def run(self, ticket: int, fields: tuple[Any, ...], mirrors_sent: list[Any]) -> Any:
         call = Call(*fields)
         store, device = self._store, torch.device(call.device)
@@ -100,8 +105,6 @@ class Calls:
             value, changed = self._port.interruptibly(ticket, lambda: self._invoke(call, values))
         finally:
             _restore_thread_state()
-            if settings.read() != self._settings:
-                settings.apply(self._settings)
         results = store.table[ticket] = _CallResults(store, values, mirrors)
         results.records_history = call.grad_enabled and any(x.tracked for x in inputs.values())
         for index, (kind, handle, *_) in enumerate(call.attachments):

@@ -3,6 +3,7 @@
 import importlib.util
 import pickle
 from collections.abc import Callable, Iterator
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ class Executor:
         if len(frame.blob):
             batch[-1] += (frame.blob,)
         commands, table = iter(batch), self._store.table
-        while command := _warning_in_python(self._run_ops, commands):
+        while length_hint(commands) and (command := _warning_in_python(self._run_ops, commands)):
             if type(command[0]) is str:
                 self._handle(*command)
             else:
@@ -85,7 +86,7 @@ class Executor:
         self._confirm(len(batch), len(frame.meta) + len(frame.blob))
 
     def _run_ops(self, commands: Iterator[Any]) -> Any:
-        """Run ops and frees, and return the first command that is neither."""
+        """Run commands up to the first that needs a reply, and return that one."""
         store, table = self._store, self._store.table
         failed, pending = self._failures.failed, self._failures.pending
         for command in commands:
@@ -95,7 +96,11 @@ class Executor:
                     store.forget(command)
                 if failed or pending:
                     self._failures.forget(command)
-            elif type(command[0]) is str or (runner := table[command[0]]).waits:
+            elif type(command[0]) is str:
+                if command[0] not in self._commands:
+                    return command
+                self._handle(*command)
+            elif (runner := table[command[0]]).waits:
                 return command
             elif failed or pending:
                 self._run_checked(runner, command)
@@ -144,6 +149,7 @@ class Executor:
                 self._fail(error, name, None)
         elif name == "call":
             self._answer(arguments[0], name, self._calls.run, *arguments)
+            self._calls.restore_settings()
         elif name == "barrier":
             self._port.reply(arguments[0], None)
         else:

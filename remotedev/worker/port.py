@@ -11,10 +11,20 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..protocol.exchange import Exchange
-from ..protocol.frames import BadFrame, Buffer, Frame, FrameReader, Kind, from_json, to_json
+from ..protocol.frames import (
+    BadFrame,
+    Buffer,
+    Frame,
+    FrameReader,
+    Kind,
+    becomes_ready,
+    from_json,
+    to_json,
+)
 from .supervisor import Output
 
 T = TypeVar("T")
+_SPIN_SECONDS = 0.001
 
 
 class LinkEnded(BaseException):
@@ -25,6 +35,8 @@ class Port:
     def __init__(self, source: int, output: Output, route: int) -> None:
         self.exchange = Exchange(route, self.send, self._read)
         self._source = source
+        self._poller = select.poll()
+        self._poller.register(source, select.POLLIN)
         self._output = output
         self._reader = FrameReader(greeted=True)
         self._reading = threading.Lock()
@@ -38,6 +50,7 @@ class Port:
 
     def next_batch(self) -> Frame:
         while not self._batches:
+            becomes_ready(self._poller, _SPIN_SECONDS)
             self._read()
         return self._batches.popleft()
 

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..protocol import internals
 from ..protocol.commands import Slot, Template
@@ -18,12 +19,16 @@ Command = tuple[Any, ...]
 Getter = Callable[[Command], Any]
 
 
-def flattened(value: Any) -> Iterator[Any]:
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from flattened(item)
-    else:
-        yield value
+def flattened(value: Any) -> list[Any]:
+    if not isinstance(value, (tuple, list)):
+        return [value]
+    flat = []
+    for item in value:
+        if isinstance(item, (tuple, list)):
+            flat += flattened(item)
+        else:
+            flat.append(item)
+    return flat
 
 
 class Runner:
@@ -90,12 +95,13 @@ class Runner:
 
     def run(self, command: Command) -> None:
         args, kwargs = self.arguments(command)
-        result = self.function(*args, **kwargs)
+        result = self.function(*args, **kwargs) if kwargs else self.function(*args)
         if not self._outputs:
             return
-        results = [result] if type(result) is torch.Tensor else list(flattened(result))
+        results = [result] if type(result) is Tensor else flattened(result)
         if self._may_alias:
-            self._separate(results, [args, list(kwargs.values())])
+            given = [args[index] for index, _ in self._arg_getters]
+            self._separate(results, [given, list(kwargs.values())])
         for index, position, layout, opaque in self._outputs:
             tensor = results[index]
             if (
@@ -103,7 +109,7 @@ class Runner:
                 and tensor.dtype is layout[0]
                 and tensor.shape == layout[1]
                 and tensor.stride() == layout[2]
-                and not (self._may_alias and opaque and tensor.device != self.device)
+                and not (opaque and tensor.device != self.device)
             ):
                 self._table[command[position]] = layout, tensor
             else:
