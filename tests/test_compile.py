@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from remotedev import RemoteModule
+
 from . import models
 from .support import assert_agrees, assert_same, counting, tied_net, train
 
@@ -90,3 +92,9 @@ def test_autocast_inside_a_graph(dev):
 def test_a_bad_option_is_named(dev):
     with pytest.raises(Exception, match="takes one option"):
         compiled(torch.sin, dev, options={"compiler": "gcc"})(torch.ones(1, device=dev))
+
+
+def test_a_remote_module_inside_compiled_code(dev):
+    model = RemoteModule(tied_net(), dev)
+    forward = compiled(lambda x: model(x * 1) * 1, dev)
+    assert_same(train(model, dev, forward=forward), train(tied_net(), "cpu"))

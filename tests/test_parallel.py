@@ -13,7 +13,7 @@ import remotedev
 from remotedev import DataParallel, RemoteDevice, WorkerLost
 
 from .conftest import spawned
-from .support import assert_same, bad_lookup, counting, host, train
+from .support import assert_same, bad_lookup, counting, eventually, host, train
 
 
 @pytest.fixture(params=["relayed", "direct", "mixed"])
@@ -141,3 +141,13 @@ def test_data_parallel_refuses_to_guess(dev, other):
         DataParallel(nn.MSELoss(), [dev, other])(torch.ones(3), torch.ones(3))
     with pytest.raises(ValueError, match="one batch size"):
         DataParallel(nn.MSELoss(), [dev, other])(torch.ones(3), torch.ones(4))
+
+
+def test_the_barrier_reports_a_lost_worker_once(dev):
+    worker = remotedev.spawn("brief")
+    RemoteDevice("brief")
+    os.kill(worker.pid, signal.SIGKILL)
+    eventually(lambda: "ended" in repr(worker))
+    with pytest.raises(WorkerLost, match="'brief' was lost"):
+        torch.remote.synchronize()
+    torch.remote.synchronize()

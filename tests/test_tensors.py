@@ -47,6 +47,7 @@ PROGRAMS = {
     "data-dependent shapes": lambda x: [x.nonzero(), x[x > 0], x.round().unique(), x[x.cpu() > 0]],
     "growing": lambda x: [(flat := x.view(-1))[:2], x.resize_(5, 4)[:3], flat.add_(1), x[:3]],
     "resized out": lambda x: torch.max(x, 1, out=(x.new_empty(0), x.new_empty(0).long())),
+    "empty view as out": lambda x: [torch.neg(x[0], out=x.view(-1)[8:8]), x],
     "other dtypes of one storage": lambda x: [x.view(torch.int32).bitwise_xor_(1 << 22), x],
     "legacy constructors": lambda x: [x.new([1]) + x, x.new_tensor(2) + x, x.new(), x.new(x) + x],
     "no elements": lambda x: [x[:0] + 1, x[3:].sum(), torch.cat([x[:0], x]), x.new_empty(0, 2).t()],
@@ -220,6 +221,10 @@ def test_transformer_encoder_fast_path(dev):
     [
         ("quantized", lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).cpu()),
         ("resizing a storage", lambda x: x.untyped_storage().resize_(0)),
+        (
+            "takes a UntypedStorage",
+            lambda x: torch.ops.aten.set.source_Storage(x, x.untyped_storage()),
+        ),
         ("mkldnn", lambda x: x.to_mkldnn().cpu()),
     ],
 )
@@ -267,3 +272,10 @@ def test_caches_are_bounded_with_ever_changing_shapes(dev):
     assert F.relu(x).sum().item() == 20_000
     assert len(planning.plans) <= 4096
     assert len(leases.live) - before <= 2 * 4096 + 10
+
+
+def test_every_aten_schema_can_be_read(dev):
+    from remotedev.backend import internals, operators
+
+    names = [name for name in internals.all_op_names() if name.startswith("aten::")]
+    assert len([operators.operator_named(name) for name in names]) > 3000

@@ -150,6 +150,7 @@ def test_module(dev, samples, info, training):
         made, called = sample.constructor_input, sample.forward_input
         torch.manual_seed(0)
         args, kwargs = copy.deepcopy((made.args, made.kwargs))
+        kwargs = tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, kwargs)
         module = info.module_cls(*args, **kwargs).to(device).train(training)
         args, kwargs = tree_map(lambda value: moved(value, device), (called.args, called.kwargs))
         torch.manual_seed(0)

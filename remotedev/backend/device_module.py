@@ -52,7 +52,10 @@ def device(device: Any) -> Iterator[None]:
 
 def synchronize(device: Any = None) -> None:
     """Wait for one device's worker or, with no argument, for every worker."""
-    sessions = _targets.open_sessions() if device is None else [_targets.resolve(device).session]
+    if device is not None:
+        return _targets.resolve(device).session.synchronize()
+    due = (t.session for t in _targets.table if t.is_open or t.session.connection.loss_is_news)
+    sessions = list(dict.fromkeys(due))
     for session in sessions:
         session.flush()
     for session in sessions:

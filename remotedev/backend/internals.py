@@ -5,11 +5,13 @@ import ctypes
 import logging
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ..protocol.internals import private
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 from_dlpack = private("torch._C._from_dlpack")
 to_dlpack = private("torch._C._to_dlpack")
@@ -85,6 +87,13 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Under torch.compile, Dynamo would otherwise trace into a kernel that an eager op calls."""
     skip = _FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _FrameExecStrategy(skip, skip))
+
+
+def breaks_graphs(function: F) -> F:
+    """`torch.compiler.disable`, without the seconds that it takes to import the compiler."""
+    hide_from_dynamo(function)
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="a remote call")
+    return function
 
 
 def install_kernel(library: Any, name: str, key: str, kernel: Any, with_keyset: bool) -> None:

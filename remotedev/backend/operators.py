@@ -71,7 +71,8 @@ def operator_named(name: str) -> Operator:
         if not _is_written(result):
             return None
         aliases = result.alias_info.before_set
-        return next(k for k in written if arguments[k].alias_info.before_set == aliases)
+        declared = (key for key in written if _is_written(arguments[key]))
+        return next(key for key in declared if arguments[key].alias_info.before_set == aliases)
 
     returns_data = any(not _holds(result, "Tensor") for result in schema.returns)
     groups = (groups for pattern, groups in op_tables.SETTING_GROUPS if pattern.search(base))

@@ -16,7 +16,7 @@ from ..protocol.commands import Slot
 from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, to_bytes
 from ..session.leases import live
 from . import internals, targets
-from .storage import owner_of
+from .storage import address_of, owner_of
 from .targets import TYPE, Target
 
 # An entry is (Target, *Layout) for a remote tensor, a type for a number that is sent with each
@@ -24,6 +24,16 @@ from .targets import TYPE, Target
 HOST, FOREIGN, LIST, PARTS, DEVICE, GENERATOR, NUMBERS, EXACT = (object() for _ in range(8))
 
 _Generator = torch.Generator
+_CONSTANTS = (
+    type(None),
+    int,
+    str,
+    tuple,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    torch.device,
+)
 _HOST_LIMIT = 1 << 20
 _NEVER = itertools.repeat(False)
 
@@ -59,8 +69,13 @@ def describe(
             key.append(_device(arg))
         elif arg is not None and isinstance(arg, _Generator):
             key.append(_generator(arg, values))
-        else:
+        elif arg is None or isinstance(arg, _CONSTANTS):
             key.append(arg)
+        else:
+            raise NotImplementedError(  # Found at the flush instead, it would jam the queue.
+                f"an op that takes a {kind.__name__} cannot run on a remote device. "
+                "Call it inside dev.run(), or on the CPU."
+            )
 
 
 def _list(items: list[Any], data: bool, values: list[Any]) -> tuple[Any, ...]:
@@ -85,7 +100,7 @@ def _unusual_tensor(tensor: Tensor, values: list[Any]) -> tuple[Any, ...]:
         key = [PARTS, tuple(form)]
         describe(parts, _NEVER, key, values)
         return tuple(key)
-    values.append(tensor.untyped_storage().data_ptr())  # It has no elements, so no offset matters.
+    values.append(address_of(tensor))  # It has no elements.
     return owner_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), False, False
 
 

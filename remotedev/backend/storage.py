@@ -111,7 +111,9 @@ blueprint_for = functools.lru_cache(maxsize=1024)(Blueprint)
 
 def address_of(tensor: torch.Tensor) -> int:
     # data_ptr() is 0 for a tensor with no elements.
-    return tensor.data_ptr() or tensor.untyped_storage().data_ptr()
+    return tensor.data_ptr() or (
+        tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
+    )
 
 
 def owner_of(tensor: torch.Tensor) -> Target:

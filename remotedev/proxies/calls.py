@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backend import graphs, settings
+from ..backend.internals import breaks_graphs
 from ..backend.replies import Reply
 from ..backend.targets import TYPE, Target
 from ..errors import RemoteError
@@ -23,6 +24,7 @@ from .pickling import Packer
 proxy_makers: dict[str, Callable[..., Any]] = {}
 
 
+@breaks_graphs
 def run(target: Target, function: Any, args: Any, kwargs: Any, *, keep_result: bool = False) -> Any:
     if not callable(function):
         raise TypeError(f"expected a function to call on the worker, not {function!r:.100}")
@@ -30,6 +32,7 @@ def run(target: Target, function: Any, args: Any, kwargs: Any, *, keep_result: b
     return call(packer, function, args, kwargs, keep_result=keep_result)
 
 
+@breaks_graphs
 def call(
     packer: Packer,
     function: str | Callable[..., Any],

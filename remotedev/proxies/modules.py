@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..backend import progress, targets
+from ..backend.internals import breaks_graphs
 from ..backend.storage import session_of
 from ..device import target_of
 from ..protocol.internals import own_buffers, own_children, own_parameters
@@ -46,6 +47,7 @@ class RemoteModule(nn.Module):
         packer.sends_gradients = function != "call"
         return calls.call(packer, function, (self, *args), kwargs, refuse_changes=True)
 
+    @breaks_graphs
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         self._mirror.check_hooks(self)
         return self._call("call", *args, **kwargs)

@@ -48,6 +48,7 @@ class Connection:
         self.facts: dict[str, Any] = {}
         self.unfit: list[Any] | None = None
         self.ended: str | None = None
+        self.loss_is_news = False  # Whether it was lost, and nothing has raised that yet.
         self.output = ""
         self.confirmed_commands = self.confirmed_bytes = 0
         self.skipped_steps: deque[int] = deque()
@@ -80,6 +81,7 @@ class Connection:
 
     def check(self) -> None:
         if self.ended:
+            self.loss_is_news = False
             raise WorkerLost(self.ended)
 
     def send_now(self, kind: int, meta: Buffer, blob: Buffer = b"") -> None:
@@ -213,6 +215,7 @@ class Connection:
             f"worker {self.name!r} was lost: {reason}. Its tensors are gone. "
             f"Connect again for a fresh worker.{output}"
         )
+        self.loss_is_news |= not self.ended
         if self.end(message):
             self._closer.start()
 

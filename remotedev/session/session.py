@@ -160,8 +160,7 @@ class Session:
             now = self._sent_commands, len(self.queue)
             age = age + 1 if now[1] and now[0] == seen[0] else 0
             if now[1] and (now == seen or age > 4 or self._resting):
-                with contextlib.suppress(RemoteError):
-                    self.flush()
+                self._channel.writing.run(self._send_batch, None, b"")
             quiet = quiet + 1 if now == seen else 0
             seen = now
             if quiet == _TICKS_BEFORE_REST or (quiet > _TICKS_BEFORE_REST and not self._resting):
