@@ -2,8 +2,13 @@
 
 import codecs
 import csv
+import math
+import re
 from pathlib import Path
 
+# A spreadsheet's #N/A or #REF! is a broken edge, not a comment.
+COMMENT = re.compile(r'[\t"]*(#(?!N/A|[A-Z/0]+[!?])|%|//|sep=)')
+NAME = re.compile(r"(?!#).*\w")
 HEADINGS = {"source", "target", "from", "to", "src", "dst", "fromnodeid", "tonodeid", "weight"}
 
 
@@ -34,21 +39,24 @@ def read(path):
     edges = []
     for number, line in enumerate(_text(path).splitlines(), 1):
         line = line.partition(" #")[0].strip("\x1a ")
-        if line.lstrip('\t"').startswith(("#", "%", "//", "sep=")) or not (fields := _fields(line)):
+        if COMMENT.match(line) or not (fields := _fields(line)):
             continue
-        if not edges and {field.lower() for field in fields} <= HEADINGS:
+        if {field.lower() for field in fields} <= HEADINGS:
+            if edges:
+                raise ValueError(f"{path}, line {number}: start the lines above the heading with #")
             if fields[0].lower() in ("target", "to", "dst", "tonodeid", "weight"):
                 raise ValueError(f"{path}, line {number}: put the source in the first column")
             continue
         try:
             source, target, weight = fields if len(fields) == 3 else (*fields, "1")
-            if not (source and target and 0 <= float(weight) < float("inf")):
+            if not (NAME.match(source) and NAME.match(target) and 0 <= float(weight) < math.inf):
                 raise ValueError
         except ValueError:
             raise ValueError(
                 f"{path}, line {number}: expected a source, a target and perhaps a weight, "
                 f"not {line!r}. Start a comment with #."
             ) from None
+        source, target = (re.sub(r"^(\d+)\.0+$", r"\1", name) for name in (source, target))
         edges.append((source, target, float(weight)))
     if not edges:
         raise ValueError(f"{path} has no edges")

@@ -81,7 +81,7 @@ def test_edge_lists_as_people_save_them(tmp_path, saved):
     assert read_edges(tmp_path / "edges") == [("1", "2", 1), ("2", "3", 1)]
 
 
-@pytest.mark.parametrize("line", ["3", "3,,4", "3 4 heavy", "3 4 5 6"])
+@pytest.mark.parametrize("line", ["3", "3,,4", "3 4 heavy", "3 4 5 6", "#N/A,4", "from,to"])
 def test_a_bad_edge_is_named(tmp_path, line):
     (tmp_path / "edges").write_text(f"1 2\n{line}\n")
     with pytest.raises(ValueError, match="line 2"):

@@ -42,6 +42,11 @@ CLIENT = (
 )
 
 
+def printed_pid(client):
+    # Gloo greets on stdout in torch 2.10.
+    return int(next(line for line in client.stdout if line.strip().isdigit()))
+
+
 def test_a_rank_names_a_peer(rpc_world):
     assert RemoteDevice("rank:2/cpu") == RemoteDevice("peer2")
     with pytest.raises(remotedev.ConnectError, match="peer1"):
@@ -120,7 +125,7 @@ def test_the_worker_ends_with_a_killed_client():
         CLIENT + "        print(dev.run(os.getpid), flush=True); time.sleep(600)"
     )
     with running(PEER, env=environment), running(script, env=environment) as client:
-        pid = int(client.stdout.readline())
+        pid = printed_pid(client)
         client.kill()
         eventually(lambda: has_ended(pid))
 
@@ -141,7 +146,7 @@ def test_a_dead_or_frozen_peer_is_lost(fault):
     environment = rpc_environment()
     with running(PEER, env=environment) as peer:
         with running(python_command(CLIENT + WAIT_FOR_LOSS), env=environment) as client:
-            pid = int(client.stdout.readline())
+            pid = printed_pid(client)
             peer.send_signal(fault)
             assert "'worker1' was lost" in client.communicate(timeout=30)[0]
             assert client.returncode == 0
@@ -157,7 +162,7 @@ def test_between_hosts_until_the_link_is_cut():
         environment |= {"TP_SOCKET_IFNAME": "wire", "GLOO_SOCKET_IFNAME": "wire"}
         script = [*laptop.prefix, *python_command(CLIENT + WAIT_FOR_LOSS)]
         client = stack.enter_context(running(script, env=environment))
-        assert int(client.stdout.readline()) > 0
+        assert printed_pid(client) > 0
         box.unplug()
         assert "the link is cut" in client.communicate(timeout=30)[0]
         peer.kill()

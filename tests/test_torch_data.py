@@ -12,6 +12,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from remotedev import WorkerLost
+
 from .support import assert_same
 
 # Importing these would freeze torch.backends' flags for every other test.
@@ -120,15 +122,19 @@ def outcome(op, sample, device, form):
 
 
 def compare(program, inputs, dev):
-    """Samples that torch itself refuses on the CPU say nothing about us."""
+    """What the CPU refuses, the device must refuse too. Returns how many gave values."""
     compared = 0
     for sample in inputs:
         try:
             expected = program(sample, CPU)
         except Exception:
-            continue
-        assert_same(program(sample, dev), expected, **CLOSE)
-        compared += 1
+            with pytest.raises(Exception) as refusal:
+                program(sample, dev)
+                dev.synchronize()
+            assert not isinstance(refusal.value, WorkerLost)
+        else:
+            assert_same(program(sample, dev), expected, **CLOSE)
+            compared += 1
     return compared
 
 
@@ -138,9 +144,10 @@ def test_operator(dev, samples, case, record_property):
     with_grad &= (dtype.is_floating_point or dtype.is_complex) and form not in ("in place", "out")
     torch.manual_seed(0)
     inputs = samples(op.sample_inputs("cpu", dtype, requires_grad=with_grad))
-    record_property(
-        "samples", compare(lambda sample, device: outcome(op, sample, device, form), inputs, dev)
-    )
+    assert inputs
+    compared = compare(lambda sample, device: outcome(op, sample, device, form), inputs, dev)
+    record_property("compared", compared)
+    record_property("refused", len(inputs) - compared)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -150,7 +157,7 @@ def test_module(dev, samples, info, training):
         made, called = sample.constructor_input, sample.forward_input
         torch.manual_seed(0)
         args, kwargs = copy.deepcopy((made.args, made.kwargs))
-        kwargs = tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, kwargs)
+        kwargs = tree_map(lambda x: x.float() if torch.is_tensor(x) else x, kwargs)
         module = info.module_cls(*args, **kwargs).to(device).train(training)
         args, kwargs = tree_map(lambda value: moved(value, device), (called.args, called.kwargs))
         torch.manual_seed(0)
