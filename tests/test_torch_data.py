@@ -69,7 +69,7 @@ def applies(op, dtype, form):
 @pytest.fixture
 def samples(request):
     return lambda inputs: list(
-        itertools.islice(inputs, 12 if request.config.getoption("--full") else 3)
+        itertools.islice(inputs, None if request.config.getoption("--full") else 3)
     )
 
 
@@ -103,7 +103,7 @@ def outcome(op, sample, device, form):
     args = sample.args if op.name == "tensor_split" else args  # Its indices stay on the CPU.
     if form == "out":
         shapes = op(first, *args, **kwargs)
-        kwargs = kwargs | {"out": tree_map(torch.empty_like, shapes)}
+        kwargs = kwargs | {"out": tree_map(torch.ones_like, shapes)}
     torch.manual_seed(0)
     with torch.inference_mode(form == "inference"):
         outputs = tree_leaves(

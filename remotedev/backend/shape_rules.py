@@ -1,4 +1,5 @@
-"""Output metadata for common ops that cannot be rehearsed and that fake tensors are slow at.
+"""Output metadata for common ops that cannot be rehearsed and that fake tensors are slow at
+or get wrong.
 
 A rule covers only calls that are plainly valid, and returns None for the rest.
 """
@@ -54,6 +55,13 @@ def _native_layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, _: f
     return blank(x.shape, x.dtype), statistic, statistic
 
 
+def _multilabel_margin_loss(x: Tensor, labels: Tensor, _: int) -> Any:
+    """Fake tensors give an unbatched input's unreduced loss a batch dimension."""
+    if x.dim() > 1 or labels.shape != x.shape or not x.numel():
+        return None
+    return blank((), x.dtype), blank(x.shape, x.dtype)
+
+
 def _in_place(x: Tensor, *_: Any, **__: Any) -> Any:
     return x if x.dtype in _FLOATS else None
 
@@ -63,6 +71,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "aten::native_dropout": _native_dropout,
     "aten::embedding": _embedding,
     "aten::native_layer_norm": _native_layer_norm,
+    "aten::multilabel_margin_loss_forward": _multilabel_margin_loss,
     "aten::zero_": lambda x: x,
     "aten::fill_.Scalar": lambda x, _: x,
     "aten::relu_": _in_place,
