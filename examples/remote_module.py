@@ -15,7 +15,7 @@ NAME = "distilbert/distilgpt2"
 
 dev = remotedev.RemoteDevice(sys.argv[1] if sys.argv[1:] else remotedev.spawn("worker1").name)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-prompt = tokenizer("The lighthouse keeper opened the", return_tensors="pt")
+prompt = tokenizer("The old lighthouse was built", return_tensors="pt")
 
 model = dev.create(AutoModelForCausalLM.from_pretrained, NAME)
 tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False).cpu()

@@ -35,7 +35,7 @@ def test_remote_module():
 
     text, stats = map(ast.literal_eval, run_command(example("remote_module")).stdout.splitlines())
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    prompt = tokenizer("The lighthouse keeper opened the", return_tensors="pt")
+    prompt = tokenizer("The old lighthouse was built", return_tensors="pt")
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     assert text == tokenizer.decode(model.generate(**prompt, max_new_tokens=16, do_sample=False)[0])
     assert stats["round_trips"] <= 3

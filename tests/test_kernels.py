@@ -68,7 +68,10 @@ def recurrent(kind, device, **options):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("form", ["plain", "packed", "checkpoint", "offload", "twice", "autocast"])
-def test_recurrent_layers(dev, kind, form):
+def test_recurrent_layers(dev, kind, form, monkeypatch):
+    # oneDNN has no bfloat16 LSTM on some CPUs.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", form != "autocast")
+
     def program(device):
         layer, x = recurrent(kind, device, dropout=0.5)
         torch.manual_seed(1)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
 from ..protocol import settings as shared_settings
+from ..protocol.internals import torch_version
 from . import composites, internals, settings, targets
 from .targets import Target
 
@@ -58,6 +59,12 @@ def _choose(target: Target, tensors: list[Any], *options: Any, **named: Any) -> 
     return _choices[question]
 
 
+def _is_fused_as_a_batch_of_one(*parts: Tensor) -> bool:
+    """Torch does that with unbatched inputs from 2.14 on."""
+    unbatched = all(t.dim() == 3 and not t.is_nested for t in parts)
+    return unbatched and torch_version() >= (2, 14)
+
+
 def _can_be_fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool) -> bool:
     """Torch's own decomposition handles everything else, mistakes included."""
     parts = query, key, value
@@ -84,6 +91,10 @@ def attention(
 ) -> Any:
     given = query, key, value, mask, dropout, is_causal
     named: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    if _is_fused_as_a_batch_of_one(query, key, value):
+        mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
+        batch = query[None], key[None], value[None], mask
+        return attention(*batch, dropout, is_causal, **named).squeeze(0)
     if not _can_be_fused(query, key, value, mask, is_causal):
         return composites.decomposed(NAME, *given, **named)
     target = targets.resolve(query.device.index)

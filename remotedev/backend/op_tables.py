@@ -29,7 +29,7 @@ ALWAYS_WAIT = frozenset(
     nonzero masked_select bincount _unique _unique2 unique_dim unique_consecutive linalg_lstsq
     unique_dim_consecutive _linalg_check_errors _nested_tensor_from_mask _nested_from_padded
     _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc cholesky
-    _sparse_mm_reduce_impl
+    _sparse_mm_reduce_impl to_mkldnn
     """.split()
 )
 

@@ -19,6 +19,8 @@ def _ready(descriptor: int, event: int, timeout: float, spin: float = 0) -> bool
 
 
 class ProcessLink:
+    batch_sizes = 12, 192
+
     def __init__(
         self,
         command: list[str],

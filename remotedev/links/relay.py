@@ -9,6 +9,7 @@ import queue
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,9 @@ relays: dict[str, "Relay"] = {}
 
 def as_payload(buffers: list[Buffer]) -> Any:
     """RPC moves a tensor several times faster than long bytes, but short bytes faster still."""
-    data = bytearray().join(buffers)
-    return torch.frombuffer(data, dtype=torch.uint8) if len(data) > 1 << 15 else data
+    if sum(map(len, buffers)) <= 1 << 15:
+        return b"".join(buffers)
+    return torch.frombuffer(bytearray().join(buffers), dtype=torch.uint8)
 
 
 def from_payload(payload: Any) -> Buffer:
@@ -53,35 +55,48 @@ class Relay:
         self._key = key
         self._client = client
         self._lock = threading.Lock()
-        self._early: dict[int, Any] = {}
+        self._early: dict[int, tuple[Any, Any]] = {}
         self._next_number = 0
         self._inbound: queue.SimpleQueue[list[Buffer] | None] = queue.SimpleQueue()
+        self._backlog = 0  # What `_inbound` holds, and what is being written from it.
         self._outbound: list[Buffer] = []
         self._errors = b""
         self._status: int | None = None
-        self._poll: Any = None
-        self._last_poll = time.monotonic()
+        self._calls: deque[Any] = deque()
+        self._last_call = time.monotonic()
         self._link = ProcessLink([sys.executable, *arguments], "relay")
         self._link.start(self._on_errors)
         self._threads = [threading.Thread(target=f, daemon=True) for f in (self._feed, self._drain)]
         for thread in self._threads:
             thread.start()
 
-    def write(self, number: int, payload: Any) -> None:
+    def exchange(self, number: int, payload: Any) -> Any:
+        future: Any = torch.futures.Future()
+        self._last_call = time.monotonic()
         with self._lock:  # RPC runs calls out of order.
-            self._early[number] = payload
+            self._early[number] = from_payload(payload), future
             while self._next_number in self._early:
-                self._inbound.put([from_payload(self._early.pop(self._next_number))])
+                data, call = self._early.pop(self._next_number)
                 self._next_number += 1
-
-    def inject(self, kind: int, meta: Buffer, blob: Buffer = b"", _route: int = 0) -> None:
-        self._inbound.put(encode(kind, meta, blob))
-
-    def poll(self) -> Any:
-        future = self._poll = torch.futures.Future()
-        self._last_poll = time.monotonic()
+                self._calls.append(call)
+                if len(data):
+                    self._write([data])
         self._answer()
         return future
+
+    def inject(self, kind: int, meta: Buffer, blob: Buffer = b"", _route: int = 0) -> None:
+        buffers = encode(kind, meta, blob)
+        with self._lock:
+            self._write(buffers)
+
+    def _write(self, buffers: list[Buffer]) -> None:
+        """Call it with the lock. What the pipe has no room for is left to a thread."""
+        with contextlib.suppress(OSError):
+            if not self._backlog:
+                buffers = unwritten(buffers, self._link.write(buffers))
+            if buffers:
+                self._backlog += 1
+                self._inbound.put(buffers)
 
     def close(self) -> None:
         self.ended = self.ended or "it was closed"
@@ -90,6 +105,7 @@ class Relay:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(2.0)
+        self._answer()
 
     def _on_errors(self, data: bytes) -> None:
         with self._lock:
@@ -97,19 +113,27 @@ class Relay:
         self._answer()
 
     def _answer(self) -> None:
+        """Answer the calls in order. The newest is kept until there is news."""
+        answers = []
         with self._lock:
             over = self._status is not None
-            if self._poll is None or not (self._outbound or self._errors or over):
-                return
-            future, answer = self._poll, (as_payload(self._outbound), self._errors, self._status)
-            self._poll, self._outbound, self._errors = None, [], b""
-        future.set_result(answer)
+            if over and self._key not in relays:  # The calls before these will not come.
+                self._calls.extend(call for _, call in self._early.values())
+                self._early.clear()
+            while len(self._calls) > (0 if self._outbound or self._errors or over else 1):
+                news = as_payload(self._outbound), self._errors, self._status
+                answers.append((self._calls.popleft(), news))
+                self._outbound, self._errors = [], b""
+        for call, news in answers:
+            call.set_result(news)
 
     def _feed(self) -> None:
         with contextlib.suppress(OSError):
             for buffers in iter(self._inbound.get, None):
                 while buffers := unwritten(buffers, self._link.write(buffers)):
                     self._link.wait_writable(0.1)
+                with self._lock:
+                    self._backlog -= 1
 
     def _drain(self) -> None:
         reader, greeted, probe = FrameReader(greeted=False), False, None
@@ -147,10 +171,10 @@ class Relay:
         try:
             if probe is not None and probe.done():
                 probe.wait()
-                self._last_poll = time.monotonic()
+                self._last_call = time.monotonic()
             elif probe is not None:
                 return probe
-            elif time.monotonic() - self._last_poll > _PROBE_AFTER_SECONDS:
+            elif time.monotonic() - self._last_call > _PROBE_AFTER_SECONDS:
                 return rpc.rpc_async(self._client, int, timeout=0)
         except RuntimeError:
             relays.pop(self._key, None)
@@ -166,20 +190,18 @@ def start(key: str, client: str, arguments: list[str]) -> list[str]:
     return [entry or "." for entry in sys.path]
 
 
-def write(key: str, number: int, payload: Any) -> None:
-    if relay := relays.get(key):
-        relay.write(number, payload)
-
-
 @rpc.functions.async_execution  # type: ignore[untyped-decorator]
-def poll(key: str) -> Any:
-    return relays[key].poll()
+def exchange(key: str, number: int, payload: Any) -> Any:
+    if relay := relays.get(key):
+        return relay.exchange(number, payload)
+    ended: Any = torch.futures.Future()
+    ended.set_result((b"", b"", 0))
+    return ended
 
 
 def close(key: str) -> None:
-    if relay := relays.get(key):
+    if relay := relays.pop(key, None):
         relay.close()
-        relays.pop(key, None)
 
 
 def inject(key: str, kind: int, meta: bytes, payload: Any) -> None:

@@ -82,6 +82,13 @@ def wait(future: Any, timeout: float, check: Callable[[], None] = lambda: None) 
 
 
 class RpcLink:
+    """Each call carries bytes out, and its answer carries bytes back, so a read costs one call.
+
+    The relay holds the newest call until it has something to say. An empty call is a poll.
+    """
+
+    batch_sizes = 64, 768  # A call costs as much as thirty ops.
+
     def __init__(self, peer: str, timeout: float) -> None:
         self.description = "an RPC peer"
         self.peer = peer
@@ -89,9 +96,10 @@ class RpcLink:
         self.path: list[str] | None = None
         self._timeout = timeout
         self._numbers = itertools.count()
-        self._write = OnPeer("relay:write")
-        self._poll_function = OnPeer("relay:poll", returns_future=True)
-        self._poll: Any = None
+        self._function = OnPeer("relay:exchange", returns_future=True)
+        self._unanswered: dict[int, Any] = {}
+        self._next_answer = 0
+        self._watched: Any = None
         self._answered: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._chunks: deque[memoryview] = deque()
         self._status: int | None = None
@@ -116,34 +124,44 @@ class RpcLink:
         wait(self.call(exec, program, {"sources": sources}), self._timeout)
         arguments = self.key, _rpc().get_worker_info().name, bootstrap.PYTHON_ARGUMENTS
         self.path = wait(self.call(OnPeer("relay:start"), *arguments), self._timeout)
-        self._ask_for_more()
 
-    def _ask_for_more(self) -> None:
-        self._poll = self.call(self._poll_function, self.key)
-        self._poll.add_done_callback(self._answered.put)
+    def _exchange(self, payload: Any) -> None:
+        number = next(self._numbers)
+        try:
+            self._unanswered[number] = self.call(self._function, self.key, number, payload)
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._over = True
+        self._on_output(f"the RPC peer is gone: {error}\n".encode())
 
     def write(self, buffers: list[Buffer]) -> int:
-        try:
-            self.call(self._write, self.key, next(self._numbers), self._codec.as_payload(buffers))
-        except RuntimeError as error:
-            raise BrokenPipeError(str(error)) from None
+        if self._over:
+            raise BrokenPipeError
+        self._exchange(self._codec.as_payload(buffers))
         return sum(map(len, buffers))
 
     def wait_writable(self, timeout: float) -> None:
         """A write takes everything. The session's window bounds what is in flight."""
 
     def wait_readable(self, timeout: float, spin: float = 0) -> bool:
-        deadline = time.monotonic() + timeout
-        while not (self._chunks or self._over or self._poll.done()):
-            try:
-                self._answered.get(timeout=max(0.0, deadline - time.monotonic()))
-            except queue.Empty:
-                return False
-        return True
+        call = self._unanswered.get(self._next_answer)
+        if call is None or self._chunks or self._over:
+            return True  # `read_into` polls, because Ctrl-C here could lose a call's number.
+        if timeout and call is not self._watched:
+            call.add_done_callback(self._answered.put)
+            self._watched = call
+        with contextlib.suppress(queue.Empty):
+            while self._answered.get(timeout=0 if call.done() else timeout) is not call:
+                pass
+        return bool(call.done())
 
     def read_into(self, buffer: memoryview) -> int:
-        if not self._chunks and not self._over and self._poll.done():
-            self._take_answer()
+        if not (self._chunks or self._over or self._unanswered):
+            self._exchange(b"")
+            return 0
+        self._take_answers()
         if not self._chunks:
             if self._over:
                 raise EOFError
@@ -155,21 +173,22 @@ class RpcLink:
             self._chunks.appendleft(chunk[count:])
         return count
 
-    def _take_answer(self) -> None:
-        with contextlib.suppress(queue.Empty):
-            self._answered.get_nowait()
-        try:
-            payload, errors, self._status = self._poll.wait()
+    def _take_answers(self) -> None:
+        while not (self._chunks or self._over):
+            call = self._unanswered.get(self._next_answer)
+            if call is None or not call.done():
+                return
+            del self._unanswered[self._next_answer]
+            self._next_answer += 1
+            try:
+                payload, errors, self._status = call.wait()
+            except Exception as error:
+                return self._give_up(error)
             if len(payload):
                 self._chunks.append(memoryview(self._codec.from_payload(payload)))
             if errors:
                 self._on_output(errors)
-            self._over = self._status is not None
-            if not self._over:
-                self._ask_for_more()
-        except Exception as error:
-            self._over = True
-            self._on_output(f"the RPC peer is gone: {error}\n".encode())
+            self._over |= self._status is not None
 
     def exit_status(self) -> int | None:
         return self._status
@@ -178,7 +197,8 @@ class RpcLink:
         if self._closing.acquire(blocking=False):
             with contextlib.suppress(Exception):  # The peer may be gone, and then so is its worker.
                 wait(self.call(OnPeer("relay:close"), self.key), patience)
-                wait(self._poll, patience)
+                for call in list(self._unanswered.values()):
+                    wait(call, patience)
             self._over = True
 
     def disown(self) -> None:
@@ -187,7 +207,7 @@ class RpcLink:
 
 @functools.cache
 def before_shutdown(action: Callable[[], None]) -> None:
-    """Run `action` inside `rpc.shutdown()`, which would wait for ever for a relay's open poll."""
+    """Run `action` inside `rpc.shutdown()`, which would wait for ever for a relay's held call."""
 
     def first(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         action()

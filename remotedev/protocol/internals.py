@@ -11,8 +11,12 @@ import torch
 OLDEST_TORCH = (2, 10)
 
 
+def torch_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
 def torch_version_problem() -> str | None:
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= OLDEST_TORCH:
+    if torch_version() >= OLDEST_TORCH:
         return None
     oldest = ".".join(map(str, OLDEST_TORCH))
     return (

@@ -18,9 +18,6 @@ from .connection import POLL_SECONDS, Connection, Ticket
 from .doorbell import Doorbell
 from .leases import Lease, lease, live, next_handle
 
-# Batches start small after a wait, so that the worker starts early, and then double.
-_FIRST_BATCH = 12
-_LARGEST_BATCH = 192
 _BATCH_BYTES = 1 << 18
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_REST = 50
@@ -42,7 +39,9 @@ class Session:
         self.ops = self.round_trips = 0
         self.blocking = os.environ.get("REMOTEDEV_BLOCKING", "0").lower() not in ("", "0", "false")
         self._channel = connection.channel
-        self._batch_size = _FIRST_BATCH
+        # Batches start small after a wait, so that the worker starts early, and then double.
+        self._first_batch, self._largest_batch = link.batch_sizes
+        self._batch_size = self._first_batch
         self._queued_bytes = self._sent_commands = self._sent_bytes = 0
         self._ops_at_last_reply = 0
         self._resting = True
@@ -87,7 +86,7 @@ class Session:
             self._wake.ring()
         if len(self.queue) >= self._batch_size:
             self._flush_when_room()
-            self._batch_size = min(2 * self._batch_size, _LARGEST_BATCH)
+            self._batch_size = min(2 * self._batch_size, self._largest_batch)
         self._set_flush_at(self._batch_size)
 
     def push_bulk(self, command: tuple[Any, ...], data: Buffer) -> None:
@@ -207,8 +206,8 @@ class Session:
         self.flush()
         ops = self.ops
         self.round_trips += counted
-        self._batch_size = _FIRST_BATCH
-        self._set_flush_at(_FIRST_BATCH)
+        self._batch_size = self._first_batch
+        self._set_flush_at(self._first_batch)
         with waits.waiting() if counted else contextlib.nullcontext():
             connection.wait_until(lambda: ticket.arrived, ticket.signal)
         self._ops_at_last_reply = ops
