@@ -39,7 +39,9 @@ def measure(row, rounds):
     torch.compiler.reset()
     runs = {name: make() for name, make in row.makers.items()}
     times = {name: [] for name in runs}
-    for _ in range(1 + rounds):
+    base = times[row.baseline]
+    # The first round warms up. Short workloads get more rounds, since one is easily disturbed.
+    while len(base) <= rounds or (sum(base[1:]) < 0.3 * rounds and len(base) <= 6 * rounds):
         results = {}
         for name, run in runs.items():
             time.sleep(0.05)  # The last runner's clean-up is not this one's cost.
@@ -172,7 +174,7 @@ def main():
     parser.add_argument(
         "--device", help="measure this device, such as ssh://gpubox/cuda:0 or spawn/cuda:0"
     )
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=7, help="the fewest rounds")
     parser.add_argument("--only", default="", help="only the workloads whose names hold this")
     parser.add_argument("--chart", metavar="PNG", help="draw the ratios")
     options = parser.parse_args()
@@ -207,7 +209,7 @@ def main():
                 flush=True,
             )
         if not options.device and options.only in "overheads":
-            print("", *overheads.report(links["spawn"], remotedev.spawn("spawned").pid), sep="\n")
+            print("", *overheads.report(links["spawn"]), sep="\n")
     if options.chart:
         chart.draw(rows, options.chart)
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 
-import psutil
 import torch
 
 from . import programs
@@ -17,6 +16,21 @@ import remotedev.backend.registration
 remotedev.backend.registration.register()
 print(time.perf_counter() - start)
 """
+_IDLE = """
+import time, psutil, torch, remotedev
+worker = psutil.Process(remotedev.spawn("idle").pid)
+torch.ones(1, device=remotedev.RemoteDevice("idle")).item()
+time.sleep(1)
+def busy():
+    return sum(sum(p.cpu_times()[:2]) for p in (psutil.Process(), worker, worker.parent()))
+before = busy()
+time.sleep(20)
+print((busy() - before) / 20)
+"""
+
+
+def printed_by(script):
+    return float(subprocess.check_output([sys.executable, "-c", script]))
 
 
 def median_seconds(run, count=9):
@@ -28,8 +42,8 @@ def median_seconds(run, count=9):
     return statistics.median(times)
 
 
-def report(dev, pid):
-    runs = [float(subprocess.check_output([sys.executable, "-c", _STARTUP])) for _ in range(3)]
+def report(dev):
+    runs = [printed_by(_STARTUP) for _ in range(3)]
     yield f"Importing and registering: {statistics.median(runs):.2f} s"
 
     adds = programs.adds(dev)
@@ -48,10 +62,4 @@ def report(dev, pid):
     early, _, late = (median_seconds(new_shapes) * 1000 for _ in range(3))
     yield f"A slice and an add of a new shape: {early:.0f} us at first, {late:.0f} us after 18,000"
 
-    worker = psutil.Process(pid)
-    processes = psutil.Process(), worker, worker.parent()
-    time.sleep(1)
-    before = [sum(process.cpu_times()[:2]) for process in processes]
-    time.sleep(10)
-    busy = sum(sum(p.cpu_times()[:2]) - was for p, was in zip(processes, before, strict=True))
-    yield f"Idle, the client with all its sessions and one worker: {busy / 10:.1%} of a core"
+    yield f"An idle session, both ends together: {printed_by(_IDLE):.1%} of a core"

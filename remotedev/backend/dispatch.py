@@ -16,26 +16,27 @@ from .signatures import EXACT, describe
 def kernel_for(operator: Operator | str) -> Callable[..., Any]:
     """A kernel for an operator. One given by name is looked up at its first call."""
     known: Any = None
-    is_data: Any = None
+    data: Any = None
     groups: tuple[str, ...] = ()
     exact_numbers = False
     seen = settings.state
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        nonlocal known, is_data, groups, exact_numbers
+        nonlocal known, data, groups, exact_numbers
         if known is None:
             found = operator_named(operator) if isinstance(operator, str) else operator
             exact_numbers = found.base in op_tables.SHAPED_BY_NUMBERS
-            is_data, groups, known = found.numbers_are_data, found.setting_groups, found
+            data, groups, known = found.data_arguments, found.setting_groups, found
         if (get_default_dtype(), get_determinism(), get_warn_only()) != seen.basic:
             settings.follow()
         if groups:
             settings.check(groups)
         key: list[Any] = [known]
         values: list[Any] = [0]
-        describe(args, is_data, key, values)
+        describe(args, data, key, values)
         if kwargs:
-            describe(kwargs.values(), map(known.named_data.__contains__, kwargs), key, values)
+            named = [position for position, name in enumerate(kwargs) if name in data]
+            describe(kwargs.values(), named, key, values)
             key.append(tuple(kwargs))
         if exact_numbers:
             key.append((EXACT, repr([args, kwargs.get("step")])))

@@ -1,9 +1,8 @@
 """What the generic path needs to know about an op, read from its schema."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,9 +20,8 @@ class Operator:
     name: Any  # As in `Template.op`.
     op: Any = None
     base: str = ""  # An ATen op's name without namespace or overload.
-    # For each positional argument, whether an int there is data rather than a size or a mode.
-    numbers_are_data: Iterable[bool] = field(default_factory=lambda: itertools.repeat(False))
-    named_data: frozenset[str] = frozenset()
+    # The positions and names at which an int is data rather than a size or a mode.
+    data_arguments: Container[int | str] = ()
     tensor_positions: frozenset[int] = frozenset()
     written: tuple[int | str, ...] = ()
     overwrites: bool = False
@@ -63,9 +61,7 @@ def operator_named(name: str) -> Operator:
     }
     undeclared = op_tables.UNDECLARED_WRITES.get(base, ())
     written = tuple(k for k, a in arguments.items() if _is_written(a) or a.name in undeclared)
-    is_data = {key: _holds(argument, "Tensor", "number") for key, argument in arguments.items()}
-    if base in op_tables.SHAPED_BY_NUMBERS:
-        is_data = dict.fromkeys(is_data, False)
+    data = frozenset(key for key, a in arguments.items() if _holds(a, "Tensor", "number"))
 
     def argument_returned(result: Any) -> int | str | None:
         if not _is_written(result):
@@ -80,8 +76,7 @@ def operator_named(name: str) -> Operator:
         name=name,
         op=op,
         base=base,
-        numbers_are_data=[flag for key, flag in is_data.items() if isinstance(key, int)],
-        named_data=frozenset(key for key, flag in is_data.items() if flag and isinstance(key, str)),
+        data_arguments=() if base in op_tables.SHAPED_BY_NUMBERS else data,
         tensor_positions=frozenset(
             key for key, a in arguments.items() if isinstance(key, int) and _holds(a, "Tensor")
         ),

@@ -4,9 +4,8 @@ A signature holds one hashable entry per argument. `describe` runs for every op,
 written for speed.
 """
 
-import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,18 +33,19 @@ _CONSTANTS = (
     torch.memory_format,
     torch.device,
 )
+_NOT_TENSORS = frozenset({int, bool, float, list, type(None)})  # isinstance is slow to say no.
 _HOST_LIMIT = 1 << 20
-_NEVER = itertools.repeat(False)
 
 generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def describe(
-    args: Iterable[Any], is_data: Iterable[bool], key: list[Any], values: list[Any]
-) -> None:
-    for arg, data in zip(args, is_data):  # noqa: B905 - trailing defaults are left out
+def describe(args: Iterable[Any], data: Container[int], key: list[Any], values: list[Any]) -> None:
+    """`data` holds the positions at which an int is a value, rather than a size or a mode."""
+    position = -1
+    for arg in args:
+        position += 1  # Cheaper than enumerate.
         kind = type(arg)
-        if kind is Tensor or isinstance(arg, Tensor):
+        if kind is Tensor or (kind not in _NOT_TENSORS and isinstance(arg, Tensor)):
             try:
                 address = arg.data_ptr()
                 owner = live[address & HANDLE_MASK].owner
@@ -55,7 +55,7 @@ def describe(
             else:
                 values.append(address)
         elif kind is int or kind is bool:
-            if data:
+            if position in data:
                 key.append(kind)
                 values.append(arg)
             else:
@@ -64,7 +64,7 @@ def describe(
             key.append(kind)
             values.append(arg)
         elif kind is list:
-            key.append(_list(arg, data, values))
+            key.append(_list(arg, position in data, values))
         elif kind is torch.device:
             key.append(_device(arg))
         elif arg is not None and isinstance(arg, _Generator):
@@ -85,7 +85,7 @@ def _list(items: list[Any], data: bool, values: list[Any]) -> tuple[Any, ...]:
         values.append(items)
         return (NUMBERS, *map(type, items))
     key = [LIST]
-    describe(items, _NEVER, key, values)
+    describe(items, (), key, values)
     return tuple(key)
 
 
@@ -98,7 +98,7 @@ def _unusual_tensor(tensor: Tensor, values: list[Any]) -> tuple[Any, ...]:
     if has_parts(tensor):
         form, parts = disassemble(tensor)
         key = [PARTS, tuple(form)]
-        describe(parts, _NEVER, key, values)
+        describe(parts, (), key, values)
         return tuple(key)
     values.append(address_of(tensor))  # It has no elements.
     return owner_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), False, False

@@ -31,7 +31,7 @@ def _command(operator: Operator, tensor: Tensor, *more: Any) -> tuple[Any, list[
     """The plan, which must outlive the queueing of its command, and the command's start."""
     key: list[Any] = [operator]
     values: list[Any] = [0]
-    describe((tensor,), (False,), key, values)
+    describe((tensor,), (), key, values)
     signature = (*key, *more)
     plan = planning.plans.get(signature) or planning.plan_for(signature, (tensor, *more), {})
     values[0] = plan.handle

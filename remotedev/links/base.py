@@ -12,6 +12,7 @@ class Link(Protocol):
     description: str
     path: list[str] | None  # The `sys.path` for the worker, if its machine's is known.
     batch_sizes: tuple[int, int]  # Commands in the first batch after a wait, and at most.
+    worker_spin: float  # How long an idle worker keeps looking for a batch before it sleeps.
 
     def start(self, on_output: Callable[[bytes], None]) -> None:
         """Start the worker. `on_output` gets what it and its launcher write to stderr."""

@@ -20,6 +20,7 @@ def _ready(descriptor: int, event: int, timeout: float, spin: float = 0) -> bool
 
 class ProcessLink:
     batch_sizes = 12, 192
+    worker_spin = 0.001
 
     def __init__(
         self,

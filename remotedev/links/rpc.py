@@ -88,6 +88,7 @@ class RpcLink:
     """
 
     batch_sizes = 64, 768  # A call costs as much as thirty ops.
+    worker_spin = 0.0  # It would take a core from RPC's own threads.
 
     def __init__(self, peer: str, timeout: float) -> None:
         self.description = "an RPC peer"

@@ -25,7 +25,8 @@ MAX_SECTION = 16 << 20
 
 _MAGIC = b"\xf5RDV"
 _FIELDS = struct.Struct("<4sBIIII")  # magic, kind, route, meta size, blob size, body checksum
-_HEADER_SIZE = _FIELDS.size + 4
+_HEADER = struct.Struct(_FIELDS.format + "I")  # And their own checksum.
+_HEADER_SIZE = _HEADER.size
 _ENDS_PARTS = 0x80
 _SMALL = 1 << 16
 
@@ -185,16 +186,15 @@ class FrameReader:
         return self.greeted
 
     def _read_header(self, data: bytearray) -> int:
-        self._fields = magic, _, _, meta_size, blob_size, _ = _FIELDS.unpack_from(data)
-        check = int.from_bytes(data[_FIELDS.size : _HEADER_SIZE], "little")
+        self._fields = magic, _, _, meta_size, blob_size, _, check = _HEADER.unpack_from(data)
         if magic != _MAGIC or check != zlib.crc32(data[: _FIELDS.size]):
             raise BadFrame(f"a frame is garbled: it starts with {bytes(data[:40])!r}")
-        if max(meta_size, blob_size) > MAX_SECTION:
+        if meta_size > MAX_SECTION or blob_size > MAX_SECTION:
             raise BadFrame(f"a frame is oversized: it claims {meta_size + blob_size} bytes")
         return int(meta_size + blob_size + 1)
 
     def _finish(self, body: memoryview, frames: list[Frame]) -> None:
-        _, kind, route, _, blob_size, checksum = self._fields
+        _, kind, route, _, blob_size, checksum, _ = self._fields
         blob, meta = body[:blob_size], body[blob_size:-1]
         if body[-1] != 10 or checksum != _checksum(meta, blob):
             raise BadFrame("a frame is garbled: its checksum does not match")

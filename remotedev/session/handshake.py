@@ -27,6 +27,7 @@ def open_session(
             "name": name,
             "route": connection.route,
             "threads": threads,
+            "spin_seconds": link.worker_spin,
             "beat_seconds": min(1.0, heartbeat / 10),
         }
         channel = connection.channel

@@ -138,10 +138,13 @@ class Session:
             self._sent_bytes += len(meta) + len(blob)
             self._queued_bytes = 0
         self._channel.write()
-        self.ops += list(map(type, batch)).count(tuple)
+        ops = 1 if last else 0
         for item in taken:
-            if type(item) is Lease:
+            if type(item) is tuple:
+                ops += 1
+            elif type(item) is Lease:
                 live.pop(item.handle, None)
+        self.ops += ops
 
     def _write_backlog(self) -> None:
         self.link.wait_writable(POLL_SECONDS)

@@ -78,11 +78,10 @@ class Executor:
         while length_hint(commands) and (command := _warning_in_python(self._run_ops, commands)):
             if type(command[0]) is str:
                 self._handle(*command)
-            else:
-                runner = table[command[0]]
-                self._answer(
-                    command[-1], runner.template.op, _warning_in_python, self._ask, runner, command
-                )
+                continue
+            runner = table[command[0]]
+            action = (self._ask,) if runner.is_read else (_warning_in_python, self._ask)
+            self._answer(command[-1], runner.template.op, *action, runner, command)
         self._confirm(len(batch), len(frame.meta) + len(frame.blob))
 
     def _run_ops(self, commands: Iterator[Any]) -> Any:

@@ -72,6 +72,7 @@ def find(name: str) -> Callable[..., Any]:
 
 
 _OWN: dict[str, Callable[..., Any]] = {
+    "aten::_local_scalar_dense": torch.Tensor.item,
     "aten::_sparse_mm_reduce_impl": sparse_mm_reduce,
     "upload": upload,
     "download": to_bytes,

@@ -1,6 +1,7 @@
 """The worker's end of the link: batches in, replies out, and Ctrl-C from the client."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -24,7 +25,6 @@ from ..protocol.frames import (
 from .supervisor import Output
 
 T = TypeVar("T")
-_SPIN_SECONDS = 0.001
 
 
 class LinkEnded(BaseException):
@@ -32,7 +32,8 @@ class LinkEnded(BaseException):
 
 
 class Port:
-    def __init__(self, source: int, output: Output, route: int) -> None:
+    def __init__(self, source: int, output: Output, route: int, spin_seconds: float) -> None:
+        self._spin_seconds = spin_seconds
         self.exchange = Exchange(route, self.send, self._read)
         self._source = source
         self._poller = select.poll()
@@ -50,7 +51,7 @@ class Port:
 
     def next_batch(self) -> Frame:
         while not self._batches:
-            becomes_ready(self._poller, _SPIN_SECONDS)
+            becomes_ready(self._poller, self._spin_seconds)
             self._read()
         return self._batches.popleft()
 
@@ -71,7 +72,11 @@ class Port:
         self.send(Kind.EVENT, to_json(fields))
 
     def reply(self, ticket: int, value: Any, blob: Buffer = b"") -> None:
-        self.send(Kind.REPLY, to_json([ticket, None, value]), blob)
+        if type(value) is int or (type(value) is float and math.isfinite(value)):
+            meta = b"[%d,null,%r]" % (ticket, value)  # As from item(), in a fifth of the time.
+        else:
+            meta = to_json([ticket, None, value])
+        self.send(Kind.REPLY, meta, blob)
 
     def reply_error(self, ticket: int, error: dict[str, Any]) -> None:
         self.send(Kind.REPLY, to_json([ticket, error, None]))

@@ -1,6 +1,7 @@
 """The worker's main loop, and the forwarding of what its code prints or warns."""
 
 import atexit
+import ctypes
 import faulthandler
 import io
 import os
@@ -18,6 +19,8 @@ from . import devices
 from .executor import Executor
 from .port import LinkEnded, Port
 from .supervisor import Output
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Forwarded(io.RawIOBase):
@@ -55,13 +58,26 @@ def _forward_output(port: Port) -> None:
     warnings.showwarning = show  # type: ignore[assignment]
 
 
+def _keep_freed_memory() -> None:
+    """Otherwise glibc hands back what a step frees, and the next step faults it all in again."""
+    is_tuned = any(
+        name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUN")) for name in os.environ
+    )
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        # These are the ceilings that it would drift up to by itself.
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
 def serve(source: int, output: Output, options: dict[str, Any]) -> None:
     if problem := torch_version_problem():
         return output.event("unfit", sys.executable, torch.__version__, problem)
     faulthandler.enable(2)
+    _keep_freed_memory()
     if options["threads"]:
         torch.set_num_threads(options["threads"])
-    port = Port(source, output, options["route"])
+    port = Port(source, output, options["route"], options["spin_seconds"])
     executor = Executor(port, options["route"], options["name"])
     facts = {
         "pid": os.getpid(),

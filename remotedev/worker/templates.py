@@ -37,6 +37,7 @@ class Runner:
         self.function = function
         self.device = torch.device(template.device)
         self.waits = template.outputs is None
+        self.is_read = template.op in ("aten::_local_scalar_dense", "download")
         self.tensors: list[tuple[int, Layout, bool]] = []  # Position in a command, and if written.
         self._store = store
         self._table = store.table
