@@ -76,6 +76,7 @@ def test_memory_is_flat_with_a_changing_learning_rate(linked):
 
 def test_a_fast_client_waits_for_a_slow_worker(linked):
     from remotedev.backend import targets
+    from remotedev.protocol.commands import WINDOW_COMMANDS
 
     session = targets.resolve(linked).session
     big, x = torch.ones(1200, 1200, device=linked), torch.zeros(1, device=linked)
@@ -87,7 +88,7 @@ def test_a_fast_client_waits_for_a_slow_worker(linked):
         unconfirmed = session._sent_commands - session.connection.confirmed_commands
         ahead = max(ahead, unconfirmed + len(session.queue))
     assert x.item() == 20_000
-    assert ahead < 9000
+    assert ahead <= WINDOW_COMMANDS + 2 * session.link.batch_sizes[1] < 10_000
 
 
 @pytest.mark.parametrize("count", [4, 100_000, 3_000_000])
