@@ -2,7 +2,7 @@
 
 Most ops are "structured": one function checks the arguments and allocates the outputs for every
 device, then calls the op's out= form. Here that last call does nothing. This gives the real
-checks and strides, in a tenth of the time that fake tensors take.
+checks and strides, and is quicker than fake tensors.
 """
 
 import threading
