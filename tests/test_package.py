@@ -31,6 +31,8 @@ PRIVATE_NAMES = {
     for text in SOURCES.values()
     for name in re.findall(r'(?:private|_wraps)\(\s*"(torch[\w.]+)"', text)
 }
+if not hasattr(torch.nn, "LinearCrossEntropyOptions"):  # Older torch has nothing to patch.
+    PRIVATE_NAMES.remove("torch.nn.LinearCrossEntropyOptions._adjust")
 
 
 def test_public_names():
