@@ -3,6 +3,7 @@
 import contextlib
 import struct
 import sys
+import threading
 import zlib
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from remotedev import WorkerLost
+from remotedev.links.doorbell import Doorbell
 from remotedev.protocol import frames
 from remotedev.protocol.frames import BadFrame, FrameReader, Kind
 from remotedev.protocol.values import Decoder, Encoder
@@ -121,3 +123,18 @@ def test_a_reply_off_the_allow_list_ends_the_session(value):
 
     with pytest.raises(WorkerLost, match="malformed value"):
         spawned("hostile").run(tamper)
+
+
+@pytest.mark.parametrize("timeout", [0, 1e-9])
+def test_a_wait_whose_time_has_already_passed_ends(timeout):
+    def ring_and_wait():
+        bell = Doorbell()
+        for _ in range(5000):
+            bell.ring()
+            bell.wait(timeout)
+            bell.wait(timeout)
+
+    thread = threading.Thread(target=ring_and_wait, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive()

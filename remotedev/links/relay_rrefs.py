@@ -21,7 +21,7 @@ class _Endpoint:
 
     def __init__(self, key: str, route: int) -> None:
         self.relay = relays[key]
-        self._frames: queue.SimpleQueue[Frame] = queue.SimpleQueue()
+        self._frames: queue.Queue[Frame] = queue.Queue()
         self.exchange = Exchange(route, self.relay.inject, self._wait)
         self.relay.routes[route] = self._frames.put
 

@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import json
 import pkgutil
-import queue
 import sys
 import threading
 import time
@@ -24,6 +23,7 @@ from ..errors import RemoteError
 from ..protocol.frames import Buffer
 from ..protocol.internals import private
 from . import bootstrap
+from .doorbell import Doorbell
 
 
 def _rpc() -> Any:
@@ -69,15 +69,14 @@ class OnPeer:
 
 def wait(future: Any, timeout: float, check: Callable[[], None] = lambda: None) -> Any:
     """`future.wait()`, except that Ctrl-C and `check` can end it."""
-    done: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    future.add_done_callback(done.put)
+    done = Doorbell()
+    future.add_done_callback(done.ring)
     deadline = time.monotonic() + timeout
     while not future.done():
         check()
         if time.monotonic() > deadline:
             raise TimeoutError(f"an RPC peer did not answer in {timeout:g} s")
-        with contextlib.suppress(queue.Empty):
-            done.get(timeout=0.05)
+        done.wait(0.05)
     return future.wait()
 
 
@@ -101,7 +100,7 @@ class RpcLink:
         self._unanswered: dict[int, Any] = {}
         self._next_answer = 0
         self._watched: Any = None
-        self._answered: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._answered = Doorbell()
         self._chunks: deque[memoryview] = deque()
         self._status: int | None = None
         self._over = False
@@ -150,12 +149,11 @@ class RpcLink:
         call = self._unanswered.get(self._next_answer)
         if call is None or self._chunks or self._over:
             return True  # `read_into` polls, because Ctrl-C here could lose a call's number.
-        if timeout and call is not self._watched:
-            call.add_done_callback(self._answered.put)
-            self._watched = call
-        with contextlib.suppress(queue.Empty):
-            while self._answered.get(timeout=0 if call.done() else timeout) is not call:
-                pass
+        if timeout and not call.done():
+            if call is not self._watched:
+                call.add_done_callback(self._answered.ring)
+                self._watched = call
+            self._answered.wait(timeout)
         return bool(call.done())
 
     def read_into(self, buffer: memoryview) -> int:

@@ -11,10 +11,10 @@ from typing import Any
 
 from ..errors import WorkerLost
 from ..links.base import Link
+from ..links.doorbell import Doorbell
 from ..protocol.frames import BadFrame, Buffer, Frame, Kind, encode, from_json, to_json
 from . import reports
 from .channel import Channel
-from .doorbell import Doorbell
 
 POLL_SECONDS = 0.05
 _IDLE_SECONDS = 0.2

@@ -10,12 +10,12 @@ from typing import Any
 
 from ..errors import RemoteError
 from ..links.base import Link
+from ..links.doorbell import Doorbell
 from ..protocol.commands import WINDOW_BYTES, WINDOW_COMMANDS
 from ..protocol.frames import BadFrame, Buffer, Kind, encode
 from ..protocol.values import Decoder
 from . import reports, waits
 from .connection import POLL_SECONDS, Connection, Ticket
-from .doorbell import Doorbell
 from .leases import Lease, lease, live, next_handle
 
 _BATCH_BYTES = 1 << 18
