@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 import psutil
 import pytest
@@ -74,17 +75,20 @@ def test_memory_is_flat_with_a_changing_learning_rate(linked):
     )
 
 
-def test_a_fast_client_waits_for_a_slow_worker(linked):
+@pytest.mark.parametrize("pause", [0, 0.01])
+def test_a_fast_client_waits_for_a_slow_worker(linked, pause):
     from remotedev.backend import targets
     from remotedev.protocol.commands import WINDOW_COMMANDS
 
     session = targets.resolve(linked).session
     big, x = torch.ones(1200, 1200, device=linked), torch.zeros(1, device=linked)
-    for _ in range(10):
+    for _ in range(60):
         big @ big
     ahead = 0
-    for _ in range(20_000):
+    for count in range(20_000):
         x.add_(1)
+        if pause and count % 180 == 0:  # Then it is the timer that sends every batch.
+            time.sleep(pause)
         unconfirmed = session._sent_commands - session.connection.confirmed_commands
         ahead = max(ahead, unconfirmed + len(session.queue))
     assert x.item() == 20_000

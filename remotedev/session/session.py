@@ -161,7 +161,8 @@ class Session:
             self._wake.wait(_REST_SECONDS if self._resting else _TICK_SECONDS)
             now = self._sent_commands, len(self.queue)
             age = age + 1 if now[1] and now[0] == seen[0] else 0
-            if now[1] and (now == seen or age > 4 or self._resting):
+            # Without room the queue is left to fill, which is what makes the program wait.
+            if now[1] and (now == seen or age > 4 or self._resting) and self._has_room():
                 self._channel.writing.run(self._send_batch, None, b"")
             quiet = quiet + 1 if now == seen else 0
             seen = now
