@@ -77,7 +77,7 @@ class Executor:
         commands, table = iter(batch), self._store.table
         while length_hint(commands) and (command := _warning_in_python(self._run_ops, commands)):
             if type(command[0]) is str:
-                self._handle(*command)
+                self._reply_to(*command)
                 continue
             runner = table[command[0]]
             action = (self._ask,) if runner.is_read else (_warning_in_python, self._ask)
@@ -98,7 +98,7 @@ class Executor:
             elif type(command[0]) is str:
                 if command[0] not in self._commands:
                     return command
-                self._handle(*command)
+                self._carry_out(*command)
             elif (runner := table[command[0]]).waits:
                 return command
             elif failed or pending:
@@ -140,13 +140,14 @@ class Executor:
         described = describe_error(error, with_traceback=op == "call")
         return described | {"op": op if isinstance(op, str) else "compiled graph", "on": self._name}
 
-    def _handle(self, name: str, *arguments: Any) -> None:
-        if name in self._commands:
-            try:
-                self._commands[name](*arguments)
-            except Exception as error:
-                self._fail(error, name, None)
-        elif name == "call":
+    def _carry_out(self, name: str, *arguments: Any) -> None:
+        try:
+            self._commands[name](*arguments)
+        except Exception as error:
+            self._fail(error, name, None)
+
+    def _reply_to(self, name: str, *arguments: Any) -> None:
+        if name == "call":
             self._answer(arguments[0], name, self._calls.run, *arguments)
             self._calls.restore_settings()
         elif name == "barrier":
