@@ -51,7 +51,6 @@ pytree_nodes = private("torch.utils._pytree.SUPPORTED_NODES")
 tree_map = private("torch.utils._pytree.tree_map")
 version_of: Callable[[torch.Tensor], int] = private("torch.Tensor._version").__get__
 storage_identity: Callable[[Any], int] = private("torch.UntypedStorage._cdata").__get__
-shares_storage = private("torch._C._is_alias_of")
 unsafe_view = private("torch.ops.aten._unsafe_view.default")
 
 coo_indices = private("torch.Tensor._indices")
