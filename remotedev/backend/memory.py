@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..protocol.tensors import extent, layout_of
+from ..protocol.tensors import extent, is_wrapper, layout_of
 from . import internals, storage
 from .dispatch import generic, kernel_for
 from .operators import Operator
@@ -52,12 +52,8 @@ def set_empty(tensor: Tensor) -> Tensor:
 def can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """Lets `Module.to` keep each Parameter, so that ties and optimizers survive the move."""
     with internals.NoTorchFunction():  # A lazy parameter refuses most questions.
-        special = any(t.is_meta or t.is_quantized or _is_wrapper(t) for t in (tensor, other))
+        special = any(t.is_meta or t.is_quantized or is_wrapper(t) for t in (tensor, other))
         return tensor.layout == other.layout and tensor.is_nested == other.is_nested and not special
-
-
-def _is_wrapper(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def indexing(name: str) -> Callable[..., Any]:

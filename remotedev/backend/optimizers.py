@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from ..protocol.commands import WINDOW_COMMANDS
-from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts
+from ..protocol.tensors import HANDLE_MASK, dense_parts
 from ..session.session import Session
 from .prediction import tensors_in
 from .storage import address_of, session_of
@@ -34,13 +34,9 @@ _next_step = itertools.count().__next__
 _recent: OrderedDict[int, tuple[ref[Optimizer], frozenset[int]]] = OrderedDict()
 
 
-def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    return disassemble(tensor)[1] if has_parts(tensor) else [tensor]
-
-
 def _handles(tensors: list[torch.Tensor]) -> list[int]:
     remote = (tensor for tensor in tensors if not tensor.is_cpu)
-    return [address_of(part) & HANDLE_MASK for tensor in remote for part in _dense_parts(tensor)]
+    return [address_of(part) & HANDLE_MASK for tensor in remote for part in dense_parts(tensor)]
 
 
 def _begin(optimizer: Optimizer) -> None:

@@ -16,9 +16,9 @@ from ..protocol.tensors import (
     HANDLE_MASK,
     HANDLE_STEP,
     Layout,
-    disassemble,
+    dense_parts,
     extent,
-    has_parts,
+    is_wrapper,
     set_lazy_bits,
 )
 from ..session.leases import Lease, live, next_handle
@@ -127,10 +127,9 @@ def owner_of(tensor: torch.Tensor) -> Target:
 
 def session_of(tensor: torch.Tensor) -> Session | None:
     """The session that holds any kind of tensor. None for a local one, or a wrapper subclass."""
-    if tensor.is_cpu or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if tensor.is_cpu or is_wrapper(tensor):
         return None
-    part = disassemble(tensor)[1][0] if has_parts(tensor) else tensor
-    entry = live.get(address_of(part) & HANDLE_MASK)
+    entry = live.get(address_of(dense_parts(tensor)[0]) & HANDLE_MASK)
     return entry.owner.session if entry else None
 
 

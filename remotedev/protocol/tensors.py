@@ -108,6 +108,15 @@ class Form(NamedTuple):
     extra: Any  # COO: whether it is coalesced. Nested: its sizes, strides and offsets.
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that runs its own ops."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return disassemble(tensor)[1] if has_parts(tensor) else [tensor]
+
+
 def has_parts(tensor: torch.Tensor) -> bool:
     return tensor.layout is not torch.strided or tensor.is_nested
 

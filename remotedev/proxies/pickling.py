@@ -22,7 +22,7 @@ from ..backend.storage import address_of, session_of
 from ..backend.targets import TYPE, Target
 from ..errors import RemoteError
 from ..protocol.commands import GradRole
-from ..protocol.tensors import disassemble, has_parts, layout_of
+from ..protocol.tensors import disassemble, has_parts, is_wrapper, layout_of
 from ..session import reports
 from ..session.session import Session
 from . import own_code
@@ -151,9 +151,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if attacher := attachers.get(type(value)):
             return self._attach(value, attacher(value, self))
         if isinstance(value, Tensor):
-            is_wrapper = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
             if not (
-                is_wrapper
+                is_wrapper(value)
                 or value.is_meta
                 or value.is_quantized
                 or torch.nn.parameter.is_lazy(value)

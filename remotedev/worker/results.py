@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..protocol import internals
-from ..protocol.tensors import disassemble, has_parts, layout_of
+from ..protocol.tensors import disassemble, has_parts, is_wrapper, layout_of
 from ..protocol.values import Encoder, NotPlain, class_name
 from .store import Store
 
@@ -170,7 +170,7 @@ def is_describable(value: object) -> bool:
     """Whether a remote tensor can stand for this value."""
     return (
         isinstance(value, torch.Tensor)
-        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not is_wrapper(value)
         and not (value.is_quantized or value.is_meta or value.is_mkldnn)
         and not torch.nn.parameter.is_lazy(value)
     )
