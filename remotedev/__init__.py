@@ -1,5 +1,7 @@
 """Makes another machine's GPU a PyTorch device."""
 
+from . import _platform  # noqa: F401
+from .connecting.workers import Worker, connect, spawn
 from .device import RemoteDevice
 from .errors import ConnectError, RemoteError, WorkerLost
 from .parallel.data_parallel import DataParallel
@@ -7,7 +9,6 @@ from .proxies.modules import RemoteModule
 from .proxies.objects import RemoteObject
 from .proxies.rrefs import from_rref, to_rref
 from .session.waits import waits
-from .workers import Worker, connect, spawn
 
 __all__ = [
     "ConnectError",

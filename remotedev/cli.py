@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from . import doctor
 from .errors import RemoteError
-from .links import rpc_worker
+from .links.rpc import peer
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -15,6 +15,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     check = commands.add_parser("doctor", help="try a target and measure its link")
+    check.add_argument(
+        "--verify", action="store_true", help="also compare small models with native torch there"
+    )
     check.add_argument("--python", help="the interpreter on the target")
     check.add_argument("--timeout", type=float, default=60, help="seconds to allow for starting")
     check.add_argument(
@@ -44,9 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         if options.command == "doctor":
-            doctor.examine(options.target, options.python, options.timeout, options.ssh_option)
+            doctor.examine(
+                options.target, options.python, options.timeout, options.ssh_option, options.verify
+            )
         else:
-            rpc_worker.serve(options.name, options.rank, options.world_size, options.master)
+            peer.serve(options.name, options.rank, options.world_size, options.master)
     except (RemoteError, ValueError) as error:
         print(
             f"remotedev {options.command} failed: {type(error).__name__}: {error}", file=sys.stderr

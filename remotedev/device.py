@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from . import specs, workers
-from .backend import targets
-from .backend.registration import register
-from .backend.targets import TYPE, Target
-from .errors import ConnectError
-from .proxies import calls, compile
+from .connecting.devices import target_of
+from .proxies import calls
+from .proxies.modules import PROXIES
+from .tensors import targets
+from .tensors.targets import TYPE
 
 
 class RemoteDevice(str):
@@ -39,11 +38,13 @@ class RemoteDevice(str):
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` on the worker, where remote tensors are real ones."""
-        return calls.run(targets.resolve(self.index), fn, args, kwargs)
+        return calls.run(PROXIES, targets.resolve(self.index), fn, args, kwargs)
 
     def create(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Build an object on the worker: a `RemoteObject`, or a `RemoteModule` for a module."""
-        return calls.run(targets.resolve(self.index), factory, args, kwargs, keep_result=True)
+        return calls.run(
+            PROXIES, targets.resolve(self.index), factory, args, kwargs, keep_result=True
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -76,24 +77,3 @@ class RemoteDevice(str):
 
     def __exit__(self, *details: Any) -> None:
         torch.device(self).__exit__(*details)
-
-
-def target_of(spec: "str | torch.device") -> Target:
-    if not isinstance(spec, (str, torch.device)):
-        raise TypeError(f'a device spec is a string like "worker1/cuda:0", not {spec!r}')
-    if isinstance(spec, torch.device) or spec.strip().startswith(f"{TYPE}:"):
-        return targets.resolve(str(spec).strip())
-    parsed = specs.parse(spec)
-    session = workers.session_for(parsed)
-    facts = session.connection.facts
-    if parsed.device not in facts["devices"]:
-        facts["devices"] = session.ask("devices")
-    if parsed.device not in facts["devices"]:
-        raise ConnectError(
-            f"worker {session.name!r} has no device {parsed.device}. It has: "
-            f"{', '.join(facts['devices'])}. Choose one of those, or check its torch "
-            f"({facts['torch']}), its driver and CUDA_VISIBLE_DEVICES."
-        )
-    register()
-    compile.offer_backend()
-    return targets.target_for(session, torch.device(parsed.device))

@@ -1,5 +1,6 @@
 """`remotedev doctor`: connects as a program would, and prints what it finds."""
 
+import contextlib
 import platform
 import statistics
 import time
@@ -8,10 +9,17 @@ from functools import partial
 
 import torch
 
-from . import specs, workers
-from .backend import device_module, targets
+from .connecting import specs, workers
 from .device import RemoteDevice
 from .errors import RemoteError
+from .install import device_module
+from .links import ssh
+from .native import build
+from .native.choice import core, is_turned_off
+from .protocol import trials
+from .protocol.tensors import from_bytes
+from .tensors import targets
+from .wire.messages import RunTrial
 
 _NAME = "doctor"
 _say = partial(print, flush=True)
@@ -43,21 +51,30 @@ def _url(target: list[str]) -> str | None:
     return target[0] if "://" in target[0] else f"ssh://{target[0]}"
 
 
-def examine(target: list[str], python: str | None, timeout: float, ssh_options: list[str]) -> None:
+def examine(
+    target: list[str], python: str | None, timeout: float, ssh_options: list[str], verify: bool
+) -> None:
     _say(f"client      Python {platform.python_version()}, torch {torch.__version__}")
+    if not is_turned_off():
+        with contextlib.suppress(build.NotBuilt):  # The next line says why.
+            build.library(retry=True)
+    _say(f"core        {core().description}")
     _say(f"connecting  {' '.join(target) or 'a spawned worker'}")
     with _start(target, python, timeout, ssh_options) as worker:
         url = _url(target) if target != ["spawn"] else None
         named = RemoteDevice(f"{_NAME}/{specs.parse(url).device if url else 'cpu'}")
-        facts = targets.resolve(named).session.connection.facts
-        _say(f"worker      Python {facts['python']}, torch {facts['torch']}, on {facts['host']}")
-        if facts["python"].split(".")[:2] != list(platform.python_version_tuple()[:2]):
+        facts = targets.resolve(named).session.facts
+        _say(f"worker      Python {facts.python}, torch {facts.torch}, on {facts.host}")
+        if facts.python.split(".")[:2] != list(platform.python_version_tuple()[:2]):
             _say(
                 "note        dev.run() can send lambdas only between equal minor versions of Python"
             )
         for name in worker.devices:
             _say(f"device      {name}: {_describe(RemoteDevice(f'{_NAME}/{name}'))}")
         _measure(named)
+        if verify:
+            is_named = url and ssh.parse(url).device
+            _verify(named if is_named else RemoteDevice(f"{_NAME}/{worker.devices[:2][-1]}"))
 
 
 def _describe(dev: RemoteDevice) -> str:
@@ -83,3 +100,29 @@ def _measure(dev: RemoteDevice) -> None:
         if up + down > 0.5:
             break
     _say(f"bandwidth   {megabytes / up:.1f} MB/s up, {megabytes / down:.1f} MB/s down")
+
+
+def _verify(dev: RemoteDevice) -> None:
+    _say(f"verifying   on {dev.device}: through remotedev, and natively inside the worker")
+    session, differing = targets.resolve(dev).session, []
+    # Otherwise cuDNN may add up in another order each time.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        for name, (_, _, is_mixed) in trials.TRIALS.items():
+            ours, our_seconds = trials.run(name, dev, dev.device.type)
+            data, native_seconds = session.ask(RunTrial(str(dev.device), name))
+            native = from_bytes(data, torch.float32, ours.shape)
+            tolerance = 5e-3 if is_mixed else 1e-4
+            if torch.equal(ours, native):
+                verdict = "agree exactly"
+            else:
+                agree = torch.allclose(ours, native, rtol=tolerance, atol=tolerance)
+                verdict = (
+                    f"{'agree, to' if agree else 'DIFFER, by'} {(ours - native).abs().max():.1e}"
+                )
+                differing += [] if agree else [name]
+            _say(f"  {name:26}values {verdict:20}time {our_seconds / native_seconds:.2f} of native")
+    if differing:
+        raise RemoteError(
+            f"values differ from native torch in: {'; '.join(differing)}. Do not train through "
+            "this worker until it has the client's version of torch, and please report this output."
+        )

@@ -10,17 +10,21 @@ import torch
 
 import remotedev
 from remotedev import RemoteDevice
+from remotedev.native.choice import core
 
 from . import servers
 from .support import rpc_environment, running
 
 torch.set_num_threads(1)
+core()  # Built now, so that no test's child process announces the build.
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run all of torch's test data")
+    parser.addoption("--samples", type=int, help="how many samples of each case to compare")
+    parser.addoption("--worker-python", help="another interpreter for the `dev` fixture's worker")
 
 
 def pytest_collection_modifyitems(items):
@@ -76,9 +80,11 @@ def other():
 
 
 @pytest.fixture
-def dev(other):
+def dev(request, other):
     """A spawned worker. Its index is never 0, which torch treats better than the rest."""
-    yield from settled(spawned("main"))
+    if python := request.config.getoption("--worker-python"):
+        remotedev.connect("mixed", [], python=python, threads=1, timeout=300)
+    yield from settled(RemoteDevice("mixed") if python else spawned("main"))
 
 
 @pytest.fixture(params=["spawn", "ssh", "rpc"])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import remotedev
-from remotedev.backend import guard
+from remotedev.native import fallback as guard
 from remotedev.protocol.internals import private
 
 from .support import ROOT, run_command

@@ -1,1 +1,1 @@
-"""Makes torch see a device named "remote". Nothing changes in torch until `register()`."""
+"""Only what saved files name."""

@@ -1,38 +1,50 @@
 """What a session needs from a link."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
 
-from ..protocol.frames import Buffer
+from ..wire.frames import Buffer
 
 
-class Link(Protocol):
+class Link(ABC):
     """No method blocks for longer than its timeout, so every wait can end on Ctrl-C."""
 
     description: str
-    path: list[str] | None  # The `sys.path` for the worker, if its machine's is known.
     batch_sizes: tuple[int, int]  # Commands in the first batch after a wait, and at most.
-    worker_spin: float  # How long an idle worker keeps looking for a batch before it sleeps.
+    path: list[str] | None = None  # The `sys.path` for the worker, if its machine's is known.
+    restart_line: bytes | None = None  # See `bootstrap.restart_line`.
+    worker_spin = 0.0  # How long an idle worker keeps looking for a batch before it sleeps.
 
+    @abstractmethod
     def start(self, on_output: Callable[[bytes], None]) -> None:
         """Start the worker. `on_output` gets what it and its launcher write to stderr."""
 
+    @abstractmethod
     def write(self, buffers: list[Buffer]) -> int:
         """Take as much of one message as fits. Raises OSError once the far end is gone."""
 
-    def wait_writable(self, timeout: float) -> None: ...
+    def wait_writable(self, timeout: float) -> None:  # noqa: B027
+        """Only a link that takes less than it is given has anything to wait for."""
 
+    @abstractmethod
     def wait_readable(self, timeout: float, spin: float = 0) -> bool:
         """`spin` is how long it may keep a core busy, because an answer is expected soon."""
 
+    @abstractmethod
     def read_into(self, buffer: memoryview) -> int:
         """Returns 0 if nothing is there yet, and raises EOFError if nothing ever will be."""
 
+    def add_route(self, route: int, other: "Link", check: Callable[[], None]) -> bool:
+        """Send frames for `route` straight to the other link's worker, if there is a way."""
+        return False
+
     def exit_status(self) -> int | None:
         """After the stream has ended: the launcher's status, if it comes soon."""
+        return None
 
+    @abstractmethod
     def close(self, patience: float) -> None:
         """End the worker, by force after `patience` seconds."""
 
-    def disown(self) -> None:
+    def disown(self) -> None:  # noqa: B027
         """In a forked child: let go, without disturbing the parent."""

@@ -10,36 +10,20 @@ from typing import Any
 
 import cloudpickle
 
-_CLOUDPICKLE = cloudpickle, cloudpickle.cloudpickle
+from ..wire import importer
+from ..wire.importer import Sources
 
 PYTHON_ARGUMENTS = ["-c", "import sys;exec(sys.stdin.readline())"]
+# An interactive Python also runs the first line that it reads, and this needs no quoting.
+SHELL_PROOF_ARGUMENTS = ["-iq"]
+RESTARTED = b"<remotedev restarted>"
 OLD_PYTHON = "remotedev needs Python 3.10 or newer"
 
 # An installed remotedev of another version may be there too, so ours goes by another name.
 WORKER_PACKAGE = "_remotedev_worker"
+SHARED_PARTS = "pipes.py", "wire", "protocol"
 
-# Defines install(sources). Any Python must be able to parse it, to say that it is too old.
-INSTALLER = """
-def install(sources):
-    import importlib.util, linecache, sys
-
-    class Shipped:
-        def find_spec(self, name, path=None, target=None):
-            if name in sources:
-                return importlib.util.spec_from_loader(name, self, is_package=sources[name][0])
-
-        def create_module(self, spec):
-            return None
-
-        def exec_module(self, module):
-            path, text = "<%s>.py" % module.__name__, sources[module.__name__][1]
-            module.__file__ = path
-            linecache.cache[path] = (len(text), None, text.splitlines(True), path)
-            exec(compile(text, path, "exec"), vars(module))
-
-    sys.meta_path.insert(0, Shipped())
-"""
-
+# Any Python must be able to parse this, to say that it is too old.
 _MAIN = f"""
 import sys
 if sys.version_info < (3, 10):
@@ -47,30 +31,56 @@ if sys.version_info < (3, 10):
 import json
 message = json.loads(message)
 sys.path[:] = message["path"] or sys.path
-install(message["sources"])
-from {WORKER_PACKAGE}.worker.supervisor import main
+exec(message["installer"], {{"sources": message["sources"]}})
+from {WORKER_PACKAGE}.worker.start import main
 main(message["options"])
 """
 
 
+def installer() -> str:
+    """A program that makes its global `sources` importable."""
+    return f"{inspect.getsource(importer)}\nSourceImporter().add(sources)\n"
+
+
+def _source(module: str, text: str, is_package: bool) -> Sources:
+    return {module: (f"<{module}>.py", text, is_package)}
+
+
 @functools.cache
-def package_sources(name: str, *parts: str) -> dict[str, tuple[bool, str]]:
-    """Some of remotedev's subpackages, renamed: module name to (is a package, text)."""
+def package_sources(name: str, *parts: str) -> Sources:
+    """Some of remotedev's files and folders, as a package of another name."""
     root = Path(__file__).parent.parent
-    found = {name: (True, "")}
-    for part in parts:
-        for path in (root / part).glob("*.py"):
-            module = f"{name}.{part}.{path.stem}".removesuffix(".__init__")
-            found[module] = path.stem == "__init__", path.read_text(encoding="utf-8")
+    found = _source(name, "", True)
+    for part in map(root.joinpath, parts):
+        for path in part.rglob("*.py") if part.is_dir() else [part]:
+            module = ".".join((name, *path.relative_to(root).with_suffix("").parts))
+            text = path.read_text(encoding="utf-8")
+            found |= _source(module.removesuffix(".__init__"), text, path.stem == "__init__")
     return found
+
+
+def restart_line(arguments: list[str], env: dict[str, str]) -> bytes | None:
+    """Makes a Python that has `arguments` start again, with `env`, and wait for the first line.
+
+    Some variables count only at a process's start. Sent this way, no shell or `ps` sees them.
+    """
+    if arguments == PYTHON_ARGUMENTS and not env:
+        return None
+    again = ["-c", f"import os;os.write(1,{RESTARTED!r}+b'\\n');{PYTHON_ARGUMENTS[1]}"]
+    flags = f"getattr(sys,'orig_argv',[])[1:-{len(arguments)}]"
+    return (
+        f"import os,sys;os.environ.update({env!a});"
+        f"os.execv(sys.executable,[sys.executable]+{flags}+{again!a})\n"
+    ).encode()
 
 
 def first_line(options: dict[str, Any], path: list[str] | None) -> bytes:
     """What `PYTHON_ARGUMENTS` makes the far side read and run. `path` replaces its `sys.path`."""
-    sources = package_sources(WORKER_PACKAGE, "protocol", "worker")
-    sources = sources | {m.__name__: (m is cloudpickle, inspect.getsource(m)) for m in _CLOUDPICKLE}
-    message = json.dumps({"sources": sources, "options": options, "path": path})
-    program = f"message = {message!r}\n{INSTALLER}{_MAIN}"
+    sources = dict(package_sources(WORKER_PACKAGE, *SHARED_PARTS, "worker"))
+    for module in cloudpickle, cloudpickle.cloudpickle:
+        sources |= _source(module.__name__, inspect.getsource(module), module is cloudpickle)
+    message = {"installer": installer(), "sources": sources, "options": options, "path": path}
+    program = f"message = {json.dumps(message)!r}\n{_MAIN}"
     packed = base64.b64encode(zlib.compress(program.encode(), 3)).decode()
     # A stray random.py in the working directory must not shadow the standard library.
     return (

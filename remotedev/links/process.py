@@ -8,17 +8,12 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping
 
-from ..protocol.frames import Buffer, becomes_ready, widen_pipe
+from .. import pipes
+from ..wire.frames import Buffer
+from .base import Link
 
 
-def _ready(descriptor: int, event: int, timeout: float, spin: float = 0) -> bool:
-    # A new object each time, because a signal handler may wait while this wait is in progress.
-    poller = select.poll()
-    poller.register(descriptor, event)
-    return bool((spin and becomes_ready(poller, spin)) or poller.poll(timeout * 1000))
-
-
-class ProcessLink:
+class ProcessLink(Link):
     batch_sizes = 12, 192
     worker_spin = 0.001
 
@@ -30,32 +25,40 @@ class ProcessLink:
         environment: Mapping[str, str] | None = None,
         keep_terminal: bool = False,
         path: list[str] | None = None,
+        restart_line: bytes | None = None,
     ) -> None:
         self.description = description
         self.path = path
+        self.restart_line = restart_line
         self._command = command
         self._environment = environment
         self._keep_terminal = keep_terminal
 
     def start(self, on_output: Callable[[bytes], None]) -> None:
         command = self._command
-        if self._keep_terminal:
-            # It can prompt for a password only from our process group, where Ctrl-C would kill it.
-            command = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
-        self._process = process = subprocess.Popen(
-            command,
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=self._environment,
-            start_new_session=not self._keep_terminal,
-        )
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            if self._keep_terminal:
+                # It can prompt for a password only from our process group, where Ctrl-C would kill
+                # it. Ignoring the signal is not enough: with ControlMaster, ssh sets a handler.
+                command = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
+                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            self._process = process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=self._environment,
+                start_new_session=not self._keep_terminal,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         streams = filter(None, (process.stdin, process.stdout, process.stderr))
         self._input, self._output, self._errors = (stream.fileno() for stream in streams)
         for descriptor in (self._input, self._output):
             os.set_blocking(descriptor, False)
-            widen_pipe(descriptor)
+            pipes.widen(descriptor)
 
         def forward_errors() -> None:
             while data := os.read(self._errors, 1 << 16):
@@ -71,11 +74,11 @@ class ProcessLink:
             return 0
 
     def wait_writable(self, timeout: float) -> None:
-        _ready(self._input, select.POLLOUT, timeout)
+        pipes.is_ready(self._input, select.POLLOUT, timeout)
 
     def wait_readable(self, timeout: float, spin: float = 0) -> bool:
         # A dead launcher's children can hold the stream open.
-        ready = _ready(self._output, select.POLLIN, timeout, spin)
+        ready = pipes.is_ready(self._output, select.POLLIN, timeout, spin)
         return ready or (timeout > 0 and self._was_killed())
 
     def _was_killed(self) -> bool:

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from ..errors import ConnectError
 from .bootstrap import PYTHON_ARGUMENTS
 
-_FORM = "ssh://[user@]host[:port][/device][?python=PATH]"
+_FORM = "ssh://[user@]host[:port][/device][?python=PATH][&env.NAME=VALUE]"
 # ssh puts these into ProxyCommand and Match lines, which a shell reads.
 _HOST = re.compile(r"\w[\w.\-]*|[0-9A-Fa-f:.]+(%\w+)?", re.ASCII)
 _USER = re.compile(r"\w[\w.\-@+]*", re.ASCII)
@@ -23,6 +23,7 @@ class SshAddress:
     port: int | None
     device: str
     python: str | None
+    env: dict[str, str]
 
     @property
     def name(self) -> str:
@@ -54,18 +55,19 @@ def parse(url: str) -> SshAddress:
         raise malformed(f"{user!r} is not a user name")
     options = dict(item.partition("=")[::2] for item in parts.query.split("&") if item)
     python = unquote(options.pop("python", "")) or None
+    env = {key[4:]: unquote(options.pop(key)) for key in list(options) if key.startswith("env.")}
     if options:
         raise malformed(f"it has no option {next(iter(options))!r}")
-    return SshAddress(user, host, port, parts.path.strip("/ "), python)
+    return SshAddress(user, host, port, parts.path.strip("/ "), python, env)
 
 
 def remote_command(python: str) -> str:
-    """The line for the far side's shell. Only a leading `~/` is left for it to expand."""
+    """Words for the far side's shell. Only a leading `~/` is left for it to expand."""
     home = "~/" if python.startswith("~/") else ""
     path = python.removeprefix(home)
     if path.startswith("-") and not home:
         raise ValueError(f"python={python!r} is not the path of an interpreter")
-    return f"exec {home}{shlex.quote(path)} {shlex.join(PYTHON_ARGUMENTS)}"
+    return f"{home}{shlex.quote(path)} {shlex.join(PYTHON_ARGUMENTS)}"
 
 
 def command(address: SshAddress, python: str, options: Sequence[str], timeout: float) -> list[str]:
@@ -83,4 +85,4 @@ def command(address: SshAddress, python: str, options: Sequence[str], timeout: f
         arguments += ["-l", address.user]
     if address.port:
         arguments += ["-p", str(address.port)]
-    return [*arguments, "--", address.host, remote_command(python)]
+    return [*arguments, "--", address.host, f"exec {remote_command(python)}"]

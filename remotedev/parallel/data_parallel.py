@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..device import target_of
+from ..connecting.devices import target_of
 from ..protocol.internals import tree_map
 from ..proxies.modules import RemoteModule
 from .replicas import Replicate

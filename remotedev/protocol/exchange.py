@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from .frames import Buffer, Frame, Kind, from_json, to_json
+from ..wire.frames import Buffer
+from ..wire.messages import Credit, Notice, PeerLost, Piece, Refusal
 from .tensors import CHUNK_BYTES, chunks, from_bytes, to_bytes
 
 _AHEAD_BYTES = 32 << 20
@@ -20,18 +21,18 @@ _PIECE_OVERHEAD = 4096  # Bounds the count of tiny pieces too.
 class CopyFailed(Exception):
     """The source had no good value, or the other worker is gone."""
 
-    def __init__(self, error: dict[str, Any]) -> None:
+    def __init__(self, error: Any) -> None:
         super().__init__(error["message"])
         self.error = error
 
 
 class Exchange:
-    """One end of all copies. `wait` must block until it has passed some frames to `accept`."""
+    """One end of all copies. `wait` must block until it has passed some notices to `accept`."""
 
     def __init__(
         self,
         route: int,
-        send: Callable[[int, bytes, Buffer, int], None],
+        send: Callable[[Notice, Buffer, int], None],
         wait: Callable[[], None],
     ) -> None:
         self._route = route
@@ -43,16 +44,16 @@ class Exchange:
         self._sent: Counter[int] = Counter()
         self._credited: Counter[int] = Counter()
 
-    def accept(self, frame: Frame) -> None:
-        meta = from_json(frame.meta)
-        if frame.kind == Kind.CREDIT:
-            self._credited[meta[0]] += meta[1]
-        elif frame.kind == Kind.PEER_LOST:
-            self._lost[meta[0]] = meta[1]
-        elif meta[2] is None:
-            self._pieces[meta[0], meta[1]] = frame.blob
-        else:
-            self._refused[meta[0]] = meta[2]
+    def accept(self, notice: Notice, blob: Buffer) -> None:
+        match notice:
+            case Piece(copy, number):
+                self._pieces[copy, number] = blob
+            case Refusal(copy, error):
+                self._refused[copy] = error
+            case Credit(route, nbytes):
+                self._credited[route] += nbytes
+            case PeerLost(route, error):
+                self._lost[route] = error
 
     def send(self, copy: int, peer: int, tensor: torch.Tensor) -> None:
         for number, chunk in enumerate(chunks(tensor, CHUNK_BYTES // tensor.itemsize)):
@@ -61,14 +62,14 @@ class Exchange:
                 return
             data = to_bytes(chunk)
             self._sent[peer] += len(data) + _PIECE_OVERHEAD
-            self._send(Kind.PIECE, to_json([copy, number, None]), data, peer)
+            self._send(Piece(copy, number), data, peer)
 
     def wait_for_credits(self, peer: int, ahead: int = 0) -> None:
         while self._sent[peer] - self._credited[peer] > ahead and peer not in self._lost:
             self._wait()
 
-    def refuse(self, copy: int, peer: int, error: dict[str, Any]) -> None:
-        self._send(Kind.PIECE, to_json([copy, 0, error]), b"", peer)
+    def refuse(self, copy: int, peer: int, error: Any) -> None:
+        self._send(Refusal(copy, error), b"", peer)
 
     def receive(
         self, copy: int, peer: int, like: torch.Tensor, write: Callable[[int, torch.Tensor], object]
@@ -81,4 +82,4 @@ class Exchange:
                 self._wait()
             data = self._pieces.pop((copy, number))
             write(number, from_bytes(data, like.dtype, chunk.shape))
-            self._send(Kind.CREDIT, to_json([self._route, len(data) + _PIECE_OVERHEAD]), b"", peer)
+            self._send(Credit(self._route, len(data) + _PIECE_OVERHEAD), b"", peer)

@@ -1,17 +1,18 @@
 """Graphs from `torch.compile` as plain data, which any version of Python can rebuild."""
 
 import importlib
-import operator
 from typing import Any
 
 import torch
 
+from .names import OpName, find_op
+
 
 def _target(name: str) -> Any:
-    namespace, _, rest = name.partition("::")
+    namespace, function, _ = OpName.of(name)
     if namespace in ("operator", "math", "torch"):
-        return getattr(importlib.import_module(namespace), rest)
-    return operator.attrgetter(f"{namespace}.{rest}")(torch.ops)
+        return getattr(importlib.import_module(namespace), function)
+    return find_op(name)
 
 
 def build(nodes: list[tuple[Any, ...]]) -> torch.fx.GraphModule:

@@ -1,4 +1,4 @@
-"""The private names of torch that both ends use. The client's own are in `backend.internals`."""
+"""The private names of torch that both ends use. The client's own are in `remotedev.internals`."""
 
 import importlib
 import operator
@@ -11,8 +11,8 @@ import torch
 OLDEST_TORCH = (2, 10)
 
 
-def torch_version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+def torch_version(version: str | None = None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version or torch.__version__)[:2]))
 
 
 def torch_version_problem() -> str | None:
@@ -97,16 +97,19 @@ def makes_sparse_gradient(node: Any) -> bool:
     return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))
 
 
-def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    # fallback_random keeps the device's one random stream.
-    return private("torch._inductor.compile")(graph, inputs, options={"fallback_random": True})
+def fix_sizes(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    """An alias for which the compiler takes these dimensions as constants."""
+    alias = tensor.detach()
+    private("torch._dynamo.mark_static")(alias, dims)
+    return alias
 
 
-def pack_for_cudnn(mode: str, weights: list[torch.Tensor], *shape: Any) -> None:
+def pack_for_cudnn(weights: list[torch.Tensor], mode: str, *shape: Any) -> None:
     """Point `weights` at copies of themselves in one buffer, laid out as cuDNN wants."""
-    code = private("torch.backends.cudnn.rnn.get_cudnn_mode")(mode)
-    per_layer, input_size, *rest = shape
-    private("torch._cudnn_rnn_flatten_weight")(weights, per_layer, input_size, code, *rest)
+    if torch.backends.cudnn.is_acceptable(weights[0]):
+        code = private("torch.backends.cudnn.rnn.get_cudnn_mode")(mode)
+        per_layer, input_size, *rest = shape
+        private("torch._cudnn_rnn_flatten_weight")(weights, per_layer, input_size, code, *rest)
 
 
 def validate_sparse(tensor: torch.Tensor) -> None:

@@ -1,26 +1,37 @@
-"""Torch's global switches that change results. The worker's follow the client's."""
+"""Torch's global switches that change results. The worker follows what the client changes."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .internals import flag, get_precision, set_precision
 
-Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+class Setting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    default: Any
 
 
-def _precisions(*scopes: str) -> dict[str, Setting]:
+def _precisions(default: str, *scopes: str) -> dict[str, Setting]:
     return {
-        scope: (partial(get_precision, *scope.split()), partial(set_precision, *scope.split()))
+        scope: Setting(
+            partial(get_precision, *scope.split()), partial(set_precision, *scope.split()), default
+        )
         for scope in scopes
     }
 
 
 def _reduction(name: str) -> Setting:
     getter, setter = flag(name)
-    return getter, lambda value: setter(*value) if isinstance(value, tuple) else setter(value)
+    return Setting(getter, lambda value: setter(*value), (True, True))
+
+
+def _flushes_denormals() -> bool:
+    return sys.float_info.min * 0.5 == 0  # Torch has no getter.
 
 
 def _set_determinism(warn_only: bool | None = None, mode: bool | None = None) -> None:
@@ -51,47 +62,79 @@ get_warn_only = flag("deterministic_algorithms_warn_only", "deterministic_algori
 # Each op checks only the groups that it depends on. Later settings refine earlier ones.
 GROUPS: dict[str, dict[str, Setting]] = {
     "basic": {
-        "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "deterministic": (get_determinism, lambda mode: _set_determinism(mode=mode)),
-        "warn only": (get_warn_only, _set_determinism),
+        "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+        "deterministic": Setting(get_determinism, lambda on: _set_determinism(mode=on), False),
+        "warn only": Setting(get_warn_only, _set_determinism, False),
+        "flush denormal": Setting(_flushes_denormals, torch.set_flush_denormal, False),
     },
     "along with the others": {
-        "fill empty": flag("deterministic_fill_uninitialized_memory"),
-        "matmul precision": (_get_matmul_precision, torch.set_float32_matmul_precision),
-        "cudnn tf32": (_get_cudnn_tf32, flag("cudnn_allow_tf32")[1]),
+        "fill empty": Setting(*flag("deterministic_fill_uninitialized_memory"), True),
+        "matmul precision": Setting(
+            _get_matmul_precision, torch.set_float32_matmul_precision, "highest"
+        ),
+        "cudnn tf32": Setting(_get_cudnn_tf32, flag("cudnn_allow_tf32")[1], True),
     },
     "matmul": {
-        **_precisions("cuda matmul", "mkldnn matmul"),
+        **_precisions("none", "cuda matmul", "mkldnn matmul"),
         "fp16 reduction": _reduction("cublas_allow_fp16_reduced_precision_reduction"),
         "bf16 reduction": _reduction("cublas_allow_bf16_reduced_precision_reduction"),
-        "fp16 accumulation": flag("cublas_allow_fp16_accumulation"),
-        "mkldnn": flag("mkldnn_enabled"),
+        "fp16 accumulation": Setting(*flag("cublas_allow_fp16_accumulation"), False),
+        "mkldnn": Setting(*flag("mkldnn_enabled"), True),
     },
     "convolution": {
-        **_precisions("cuda conv", "cuda rnn", "mkldnn conv", "mkldnn rnn"),
-        "cudnn": flag("cudnn_enabled"),
-        "cudnn benchmark": flag("cudnn_benchmark"),
-        "cudnn deterministic": flag("cudnn_deterministic"),
-        "mkldnn deterministic": flag("mkldnn_deterministic"),
+        **_precisions("tf32", "cuda conv", "cuda rnn"),
+        **_precisions("none", "mkldnn conv", "mkldnn rnn"),
+        "cudnn": Setting(*flag("cudnn_enabled"), True),
+        "cudnn benchmark": Setting(*flag("cudnn_benchmark"), False),
+        "cudnn deterministic": Setting(*flag("cudnn_deterministic"), False),
+        "mkldnn deterministic": Setting(*flag("mkldnn_deterministic"), False),
+        "nnpack": Setting(*flag("nnpack_enabled"), True),
     },
     "attention": {
-        "flash": flag("flash_sdp_enabled", "sdp_use_flash"),
-        "efficient": flag("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
-        "math": flag("math_sdp_enabled", "sdp_use_math"),
-        "cudnn attention": flag("cudnn_sdp_enabled", "sdp_use_cudnn"),
-        "math reduction": flag("math_sdp_allow_fp16_bf16_reduction"),
-        "attention order": flag("sdp_priority_order"),
+        "flash": Setting(*flag("flash_sdp_enabled", "sdp_use_flash"), True),
+        "efficient": Setting(*flag("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"), True),
+        "math": Setting(*flag("math_sdp_enabled", "sdp_use_math"), True),
+        "cudnn attention": Setting(*flag("cudnn_sdp_enabled", "sdp_use_cudnn"), True),
+        "math reduction": Setting(*flag("math_sdp_allow_fp16_bf16_reduction"), False),
+        "attention order": Setting(*flag("sdp_priority_order"), [1, 2, 0, 3, 4]),
     },
 }
 _ALL = {name: setting for group in GROUPS.values() for name, setting in group.items()}
-_GETTERS = [getter for getter, _ in _ALL.values()]
+# Torch sets this itself, for the GPU that it finds, at the first attention.
+_SET_BY_TORCH = "attention order"
 
 
-def read() -> list[Any]:
-    return [getter() for getter in _GETTERS]
+def _read() -> dict[str, Any]:
+    return {name: setting.get() for name, setting in _ALL.items()}
 
 
-def apply(values: list[Any]) -> None:
-    for (getter, setter), value in zip(_ALL.values(), values, strict=True):
-        if value is not None and getter() != value:
-            setter(value)
+def changed() -> dict[str, Any]:
+    """Those that are not as torch starts with them."""
+    return {name: value for name, value in _read().items() if value != _ALL[name].default}
+
+
+def _apply(values: dict[str, Any]) -> None:
+    for name, setting in _ALL.items():
+        if values.get(name) is not None and setting.get() != values[name]:
+            setting.set(values[name])
+
+
+class Follower:
+    """A worker's settings: its own, except for those that the client has changed."""
+
+    def __init__(self) -> None:
+        self._own: dict[str, Any] = {}
+        self._changed: dict[str, Any] = {}
+        self.follow({})
+
+    def follow(self, changed: dict[str, Any]) -> None:
+        self._own |= {name: value for name, value in _read().items() if name not in self._changed}
+        self._changed = changed
+        _apply(self._own | changed)
+        self._expected = _read()
+        if _SET_BY_TORCH not in changed:
+            del self._expected[_SET_BY_TORCH]
+
+    def restore(self) -> None:
+        """Undo what a call did to them, since the client predicts results from its own."""
+        _apply(self._expected)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
+from ..wire.frames import Buffer
 from . import internals
-from .frames import Buffer
 
 # An address is a storage's handle, in the high bits, plus an offset in bytes.
 HANDLE_STEP = 1 << 40
@@ -19,6 +20,14 @@ Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool, bool]
 
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 TORCH_LAYOUTS = {str(v): v for v in vars(torch).values() if isinstance(v, torch.layout)}
+
+
+class GradRole(IntEnum):
+    """The place in autograd of a tensor that goes into a call."""
+
+    NONE = 0
+    LEAF = 1
+    INTERIOR = 2
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -52,16 +61,34 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
-def memory_order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dimensions from outermost to innermost."""
+    return sorted(range(len(strides)), key=lambda dim: (-strides[dim], shape[dim] == 1))
 
 
 def packed(layout: Layout) -> Layout:
     """The layout of a fresh copy: no gaps, no overlap and no lazy bits."""
     dtype, shape, strides = layout[:3]
     if not is_dense(shape, strides):
-        strides = dense_strides(shape, None if 0 in strides else memory_order(strides))
+        strides = dense_strides(shape, None if 0 in strides else memory_order(shape, strides))
     return dtype, shape, strides, False, False
+
+
+def without_overlap(layout: Layout) -> Layout:
+    """A layout that can be written to, with no lazy bits. It may have gaps."""
+    dtype, shape, strides = layout[:3]
+    span = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < span:
+            return packed(layout)
+        span += stride * (size - 1)
+    return dtype, shape, strides, False, False
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    if isinstance(values, (list, tuple)):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [values] if isinstance(values, torch.Tensor) else []
 
 
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from .frames import BadFrame, Buffer
+from ..wire.frames import BadFrame, Buffer
+from ..wire.messages import ErrorReport
 from .tensors import DTYPES, TORCH_LAYOUTS
 
 _SELF_DESCRIBING = frozenset({type(None), bool, int, float, str})
@@ -143,9 +144,9 @@ def class_name(kind: type) -> list[str]:
     return [str(kind.__module__), kind.__qualname__]
 
 
-def describe_error(error: BaseException, *, with_traceback: bool = False) -> dict[str, Any]:
+def describe_error(error: BaseException, *, with_traceback: bool = False) -> ErrorReport:
     """What the client needs to raise an error of the same type."""
-    described: dict[str, Any] = {
+    described: ErrorReport = {
         "classes": [class_name(kind) for kind in type(error).__mro__],
         "message": str(error),
     }
@@ -161,5 +162,5 @@ def describe_error(error: BaseException, *, with_traceback: bool = False) -> dic
             except NotPlain:
                 continue
             if not encoder.blob:
-                described[name] = encoded
+                described[name] = encoded  # type: ignore[literal-required]
     return described

@@ -3,32 +3,38 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backend import graphs, settings
-from ..backend.internals import breaks_graphs
-from ..backend.replies import Reply
-from ..backend.targets import TYPE, Target
 from ..errors import RemoteError
-from ..protocol.commands import Call
-from ..protocol.frames import Kind, to_json
+from ..internals import breaks_graphs
+from ..kernels import recordings
+from ..ops import settings
 from ..protocol.internals import pytree_nodes
 from ..session import reports
 from ..session.connection import Ticket
-from .pickling import Packer
-
-# How to make the proxies that a reply may hold. The modules that define them fill this in.
-proxy_makers: dict[str, Callable[..., Any]] = {}
+from ..tensors.replies import Reply
+from ..tensors.targets import TYPE, Target
+from ..wire.messages import Call, CallResults
+from .pickling import Packer, Proxies
 
 
 @breaks_graphs
-def run(target: Target, function: Any, args: Any, kwargs: Any, *, keep_result: bool = False) -> Any:
+def run(
+    proxies: Proxies,
+    target: Target,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    *,
+    keep_result: bool = False,
+) -> Any:
     if not callable(function):
         raise TypeError(f"expected a function to call on the worker, not {function!r:.100}")
-    packer = Packer(target, lambda _: None)
+    packer = Packer(proxies, target, lambda _: None)
     return call(packer, function, args, kwargs, keep_result=keep_result)
 
 
@@ -45,7 +51,7 @@ def call(
 ) -> Any:
     """Call a function, or the worker's own function of that name."""
     target, session = packer.target, packer.target.session
-    session.connection.check()
+    session.check()
     wire_function: int | str
     if isinstance(function, str):
         wire_function = function
@@ -61,11 +67,12 @@ def call(
         packer.pack(packer.companions[:], "a module")
     mirrors = [mirror.outgoing(packer) for mirror in packer.mirrors]
     autocast = torch.get_autocast_dtype(TYPE) if torch.is_autocast_enabled(TYPE) else None
-    fields = Call(
+    request = Call(
         device=str(target.device),
         function=wire_function,
         arguments=arguments,
         attachments=packer.attachments,
+        mirrors=mirrors,
         grad_enabled=torch.is_grad_enabled(),
         inference=torch.is_inference_mode_enabled(),
         autocast=autocast,
@@ -73,13 +80,9 @@ def call(
         keep_result=keep_result,
     )
     settings.follow()
-    ticket = session.ticket()
     try:
-        session.queue.append(("call", ticket.handle, tuple(fields), mirrors))
-        session.wait(ticket)
+        ticket = session.wait(session.request(request))
     except BaseException:
-        if not ticket.arrived:
-            session.connection.send_now(Kind.INTERRUPT, to_json(ticket.handle))
         for mirror in packer.mirrors:
             mirror.distrust_worker()
         raise
@@ -106,18 +109,18 @@ def _report_lost_changes(arguments: list[Any], refuse: bool) -> None:
 
 
 class CallReply(Reply):
+    message: CallResults
+
     def __init__(self, packer: Packer, ticket: Ticket) -> None:
         super().__init__(packer.target, ticket, packer.inputs)
         self.packer = packer
         self._gradients: list[tuple[int, Any]] = []
         self._cut_off: list[Tensor] = []
-        self._recording: graphs.Recording | None = None
+        self._recording: recordings.Recording | None = None
         self.tags |= {
             "container": self._container,
             "module": lambda index, number: packer.mirrors[index].known_node(number),
-            "held": lambda index, number: proxy_makers["held"](self.inputs[index], number),
-            "object": lambda *fields: proxy_makers["object"](self, *fields),
-            "mirror": lambda *fields: proxy_makers["mirror"](self, *fields),
+            **{tag: partial(make, self) for tag, make in packer.proxies.makers.items()},
         }
 
     def adopt(self, index: int, holder: object) -> int:
@@ -140,16 +143,16 @@ class CallReply(Reply):
             self.packer.mirrors[index].refresh(self, description)
         self._gradients = [(i, self.decode(node)) for i, node in self.message["gradients"]]
         value = super().contents()
-        if graph := self.message.get("graph"):
+        if graph := self.message["graph"]:
             outputs = [self.decode(name) for name in graph["outputs"]]
-            self._recording = graphs.Recording(
+            self._recording = recordings.Recording(
                 token=self.tensor(graph["token"]),
                 inputs=[self.inputs[index] for index in graph["inputs"]],
                 outputs=outputs,
-                masks=graph["masks"] and [int(mask, 16) for mask in graph["masks"]],
+                masks=[int(mask, 16) for mask in graph["masks"]] if graph["masks"] else None,
                 rewritten=[self.inputs[i] for tag, i in graph["outputs"] if tag == "input"],
             )
-        self._cut_off = list(map(self.tensor, self.message.get("cut_off", ())))
+        self._cut_off = list(map(self.tensor, self.message["cut_off"]))
         return value
 
     def bring_back_changes(self) -> None:
@@ -158,9 +161,9 @@ class CallReply(Reply):
         if written:
             torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
         if self._recording:
-            graphs.attach(self._recording)
+            recordings.attach(self._recording)
         if self._cut_off:
-            graphs.cut_off(self._cut_off)
+            recordings.cut_off(self._cut_off)
         changed = {*message["written"], *(index for index, _ in message["moved"])}
         for index in changed & set(originals) | self.packer.always_returned:
             _copy_back(originals[index], inputs[index])

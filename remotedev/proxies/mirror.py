@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..backend.internals import hooks_of
-from ..backend.targets import Target
 from ..errors import RemoteError
-from ..protocol.commands import GradRole
+from ..internals import hooks_of
 from ..protocol.internals import own_buffers, own_children, own_parameters, unsaved_buffers
+from ..protocol.tensors import GradRole
+from ..tensors.targets import Target
 from .calls import CallReply
 from .pickling import Packer, location_of
 

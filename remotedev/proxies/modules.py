@@ -2,20 +2,23 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..backend import progress, targets
-from ..backend.internals import breaks_graphs
-from ..backend.storage import session_of
-from ..device import target_of
+from ..connecting.devices import target_of
+from ..internals import breaks_graphs
+from ..kernels import progress
 from ..protocol.internals import own_buffers, own_children, own_parameters
-from . import calls
+from ..tensors import targets
+from ..tensors.storage import session_of
+from ..wire.messages import Vacate
+from . import calls, objects
 from .mirror import Mirror
-from .pickling import Packer, attachers
+from .pickling import Packer, Proxies
 
 _LOCAL_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
 
@@ -32,8 +35,8 @@ class RemoteModule(nn.Module):
         if not isinstance(module, nn.Module):
             raise TypeError(f"RemoteModule wraps an nn.Module, not a {type(module).__name__}")
         packer = _packer_for(module, target_of(dev))
-        with progress.module_transfer(module):
-            made: RemoteModule = calls.call(packer, "identity", (module,), {}, keep_result=True)
+        send = partial(calls.call, packer, "identity", (module,), {}, keep_result=True)
+        made: RemoteModule = progress.module_transfer(module, send)
         return made
 
     def __init__(self, module: nn.Module, dev: Any) -> None:
@@ -41,7 +44,7 @@ class RemoteModule(nn.Module):
 
     def _call(self, function: str, /, *args: Any, **kwargs: Any) -> Any:
         target = self._mirror.target
-        packer = Packer(target, lambda tensor: None if id(tensor) in on_host else target)
+        packer = Packer(PROXIES, target, lambda tensor: None if id(tensor) in on_host else target)
         packed = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, PackedSequence))
         on_host = {id(sequence.batch_sizes) for sequence in packed}
         packer.sends_gradients = function != "call"
@@ -118,7 +121,7 @@ class RemoteModule(nn.Module):
         _, _, missing, unexpected, _ = details
         given = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
         own = {key.removeprefix(prefix): value for key, value in given.items()}
-        packer = Packer(self._mirror.target, lambda _: None)
+        packer = Packer(PROXIES, self._mirror.target, lambda _: None)
         lacking, extra = calls.call(packer, "load_state", (self, own), {}, watch=False)
         missing += [prefix + key for key in lacking]
         unexpected += [prefix + key for key in extra]
@@ -129,12 +132,12 @@ class RemoteModule(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         # The worker's module still holds the old tensors, and with them their memory.
         session = self._mirror.target.session
-        if self._number == 0 and not session.connection.ended:
+        if self._number == 0 and not session.ended:
             tensors = (*self.parameters(), *self.buffers())
             if all(session_of(tensor) is session for tensor in tensors):
                 self._call("identity")
             else:
-                session.note("vacate", self._mirror.handle)
+                session.submit(Vacate(self._mirror.handle))
                 self._mirror.distrust_worker()
         return self
 
@@ -168,7 +171,7 @@ class RemoteModule(nn.Module):
         return str(self._facts["extra_repr"])
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return calls.run(self._mirror.target, copy.deepcopy, (self,), {}, keep_result=True)
+        return calls.run(PROXIES, self._mirror.target, copy.deepcopy, (self,), {}, keep_result=True)
 
     def __reduce_ex__(self, _: Any) -> Any:
         raise TypeError("a RemoteModule cannot be pickled. Save its state_dict() instead.")
@@ -178,7 +181,7 @@ def _packer_for(value: Any, target: targets.Target) -> Packer:
     """Sends a module's parameters and buffers to the device, as copies that are then its own."""
     is_local = isinstance(value, nn.Module) and not isinstance(value, RemoteModule)
     own = (*value.parameters(), *value.buffers()) if is_local else ()
-    packer = Packer(target, lambda tensor: target if tensor is value else None)
+    packer = Packer(PROXIES, target, lambda tensor: target if tensor is value else None)
     packer.gives_away = set(map(id, own))
     return packer
 
@@ -206,5 +209,7 @@ def _attachment(node: RemoteModule, packer: Packer) -> tuple[Any, ...]:
     return "module", packer.mirrors.index(mirror), node._number
 
 
-attachers[RemoteModule] = _attachment
-calls.proxy_makers["mirror"] = _from_reply
+PROXIES = Proxies(
+    attachers={RemoteModule: _attachment, objects.RemoteObject: objects.attachment},
+    makers={"mirror": _from_reply, "object": objects.from_reply, "held": objects.held_tensor},
+)

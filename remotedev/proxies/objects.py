@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import wrapt
 
-from ..backend.targets import Target
+from ..tensors.targets import Target
 from . import calls
-from .pickling import Packer, attachers
+from .pickling import Packer, Proxies
 
 _FORWARDED_OPERATORS = """
     getitem setitem delitem contains lt le gt ge add sub mul truediv floordiv mod pow matmul
@@ -28,10 +28,12 @@ class _Far:
         "_far_held",
         "_far_kind",
         "_far_methods",
+        "_far_proxies",
         "_far_proxy",
         "_far_target",
     )
     _far_target: Target
+    _far_proxies: Proxies
     _far_handle: int
     _far_held: list[torch.Tensor]  # Its tensors that are part of the client's autograd graph.
     _far_kind: str
@@ -93,7 +95,7 @@ def _proxy_of(far: _Far) -> "RemoteObject":
 
 
 def _call(far: _Far, function: str, /, *args: Any, **kwargs: Any) -> Any:
-    packer = Packer(far._far_target, lambda _: None)
+    packer = Packer(far._far_proxies, far._far_target, lambda _: None)
     return calls.call(packer, function, (_proxy_of(far), *args), kwargs)
 
 
@@ -130,16 +132,21 @@ class RemoteObject(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return f"<RemoteObject {far._far_kind} on {far._far_target.session.name!r}>"
 
     def __copy__(self) -> Any:
-        return calls.run(self.__wrapped__._far_target, copy.copy, (self,), {}, keep_result=True)
+        return _copied(self, copy.copy)
 
     def __deepcopy__(self, _: Any) -> Any:
-        return calls.run(self.__wrapped__._far_target, copy.deepcopy, (self,), {}, keep_result=True)
+        return _copied(self, copy.deepcopy)
 
     def __reduce_ex__(self, _: Any) -> Any:
         raise TypeError(
             f"{self!r} cannot be pickled: it lives on its worker. Fetch the data that you need "
             "from it, as with state_dict(), and save that."
         )
+
+
+def _copied(proxy: RemoteObject, how: Callable[[Any], Any]) -> Any:
+    far: _Far = proxy.__wrapped__
+    return calls.run(far._far_proxies, far._far_target, how, (proxy,), {}, keep_result=True)
 
 
 def _in_place(name: str) -> Callable[..., Any]:
@@ -150,11 +157,12 @@ for _name in "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor"
     setattr(RemoteObject, f"__{_name}__", _in_place(_name))
 
 
-def _from_reply(
+def from_reply(
     reply: calls.CallReply, index: int, kind: list[str], methods: list[str], held: list[int]
 ) -> Any:
     far, packer = _Far(), reply.packer
     far._far_target, far._far_kind, far._far_methods = reply.target, kind[1], set(methods)
+    far._far_proxies = packer.proxies
     far._far_handle = reply.adopt(index, far)
     far._far_held = list(map(reply.tensor, held))
     # An optimizer made from a module must see the gradients that backward leaves on this side.
@@ -169,13 +177,12 @@ def _from_reply(
     return proxy
 
 
-def _attachment(proxy: RemoteObject, packer: Packer) -> tuple[Any, ...]:
+def attachment(proxy: RemoteObject, packer: Packer) -> tuple[Any, ...]:
     far: _Far = proxy.__wrapped__
     packer.require(far._far_target.session, f"a remote {far._far_kind}")
     packer.companions += far._far_companions
     return "object", far._far_handle
 
 
-attachers[RemoteObject] = _attachment
-calls.proxy_makers["object"] = _from_reply
-calls.proxy_makers["held"] = lambda proxy, number: proxy.__wrapped__._far_held[number]
+def held_tensor(reply: calls.CallReply, index: int, number: int) -> Any:
+    return reply.inputs[index].__wrapped__._far_held[number]

@@ -10,25 +10,31 @@ import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 from torch import Tensor
 
-from ..backend import targets
-from ..backend.generators import RemoteGenerator
-from ..backend.storage import address_of, session_of
-from ..backend.targets import TYPE, Target
 from ..errors import RemoteError
-from ..protocol.commands import GradRole
-from ..protocol.tensors import disassemble, has_parts, is_wrapper, layout_of
+from ..native.choice import core
+from ..protocol.tensors import GradRole, disassemble, has_parts, is_wrapper, layout_of
 from ..session import reports
+from ..session.leases import live
 from ..session.session import Session
+from ..tensors import targets
+from ..tensors.storage import address_of, session_of
+from ..tensors.targets import TYPE, Target
+from ..wire.messages import AddSources, HasPackage, Keep
 from . import own_code
 
-# How each kind of proxy attaches itself to a call. The modules that define them fill this in.
-attachers: dict[type, Callable[[Any, "Packer"], tuple[Any, ...]]] = {}
+
+class Proxies(NamedTuple):
+    """The kinds of proxy. They make calls, and calls make them, so a call is told of them."""
+
+    attachers: dict[type, Callable[[Any, "Packer"], tuple[Any, ...]]]  # Put one into a call.
+    makers: dict[str, Callable[..., Any]]  # Make one from a reply, by its tag there.
+
 
 _KEPT_PER_WORKER = 1024
 _KEPT_BYTES_PER_WORKER = 64 << 20
@@ -51,7 +57,7 @@ class _Kept:
 
     def __init__(self, session: Session, data: bytes) -> None:
         self.handle, self.size = session.lease(self), len(data)
-        session.note("keep", self.handle, data)
+        session.submit(Keep(self.handle, data))
 
 
 class _Sent:
@@ -78,10 +84,13 @@ def role_of(tensor: Tensor) -> int:
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, target: Target, place: Callable[[Tensor], Target | None]) -> None:
+    def __init__(
+        self, proxies: Proxies, target: Target, place: Callable[[Tensor], Target | None]
+    ) -> None:
         """`place` says where a tensor from elsewhere goes. None means the worker's CPU."""
         self._buffer = io.BytesIO()
         super().__init__(self._buffer, 5)
+        self.proxies = proxies
         self.target = target
         self.attachments: list[tuple[Any, ...]] = []
         self.inputs: list[Any] = []  # What each attachment is on this side.
@@ -132,7 +141,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if (holder := session_of(tensor)) is session:
             return tensor
         if holder:
-            holder.connection.check()
+            holder.check()
         target = target or self._place(tensor) or targets.target_for(session, torch.device("cpu"))
         return tensor.to(target.local)
 
@@ -148,7 +157,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return attached, (len(self.inputs) - 1, *more)
 
     def reducer_override(self, value: Any) -> Any:
-        if attacher := attachers.get(type(value)):
+        if attacher := self.proxies.attachers.get(type(value)):
             return self._attach(value, attacher(value, self))
         if isinstance(value, Tensor):
             if not (
@@ -166,14 +175,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             target = targets.resolve(value.index)
             self.require(target.session, f"the device {target}")
             return self._attach(value, ("device", str(target.device)))
-        elif isinstance(value, RemoteGenerator):
-            self.require(value.target.session, "a generator")
-            return self._attach(value, ("generator", value.handle))
+        elif isinstance(value, torch.Generator) and (handle := core().generator_handle(value)):
+            self.require(live[handle].owner.session, "a generator")
+            return self._attach(value, ("generator", handle))
         return NotImplemented
 
     def require(self, session: Session, what: str) -> None:
         if session is not self.target.session:
-            session.connection.check()
+            session.check()
             raise RemoteError(
                 f"{what} belongs to worker {session.name!r}, so it cannot go into a call on "
                 f"{self.target.session.name!r}. Only tensors move between workers."
@@ -194,7 +203,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _code(self, code: types.CodeType) -> Any:
         session = self.target.session
-        theirs, ours = session.connection.facts["python"], platform.python_version()
+        theirs, ours = session.facts.python, platform.python_version()
         if theirs.split(".")[:2] != ours.split(".")[:2]:
             raise RemoteError(
                 f"{code.co_name!r} would go to worker {session.name!r} as bytecode, which its "
@@ -204,7 +213,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
         def first_time() -> bytes:
             if sources := own_code.sources_imported_by(code, self._package):
-                session.note("sources", sources)
+                session.submit(AddSources(sources))
             return marshal.dumps(code)
 
         return self._attach(code, ("code", self.once((code, code.co_filename), first_time)))
@@ -244,5 +253,5 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if not own_code.is_editable_install(package):
             return True
         if package not in found:
-            found[package] = self.target.session.ask("has_package", package)
+            found[package] = self.target.session.ask(HasPackage(package))
         return not found[package]

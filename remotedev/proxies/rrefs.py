@@ -5,29 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import peer_copies
-from ..backend.storage import address_of, owner_of
-from ..backend.targets import TYPE
-from ..device import target_of
+from ..connecting.devices import target_of
 from ..errors import RemoteError
-from ..links import rpc
-from ..links.rpc import OnPeer, RpcLink
+from ..kernels import peer_copies
+from ..links.rpc import link as rpc
+from ..links.rpc.link import OnPeer, RpcLink
 from ..protocol.tensors import has_parts, layout_of
 from ..session.connection import next_route
-from ..session.interrupts import HeldInterrupts
+from ..session.interrupts import uninterrupted
 from ..session.session import Session
+from ..tensors.storage import address_of, owner_of
+from ..tensors.targets import TYPE
+from ..wire.messages import Receive, Send
 
 
 def _open_endpoint(session: Session) -> tuple[RpcLink, int]:
     link, route = session.link, next_route()
-    session.connection.check()
+    session.check()
     if not isinstance(link, RpcLink):
         raise RemoteError(
             f"worker {session.name!r} ({link.description}) is not an RPC peer, so it cannot own an "
             "RRef. Move the tensor to a peer's device first."
         )
     opened = link.call(OnPeer("relay_rrefs:open_endpoint"), link.key, route)
-    rpc.wait(opened, float("inf"), session.connection.check)
+    rpc.wait(opened, float("inf"), session.check)
     return link, route
 
 
@@ -42,9 +43,13 @@ def to_rref(x: Tensor) -> Any:
     session.synchronize()  # A tensor with no value raises here, not in someone else's code.
     link, route = _open_endpoint(session)
     collect = OnPeer("relay_rrefs:collect", returns_future=True)
-    with HeldInterrupts():
+
+    def start_both_halves() -> Any:
         rref = link.make_rref(collect, link.key, route, copy, x.shape, x.dtype, str(target.device))
-        session.queue.append(("send", copy, route, address_of(x), layout_of(x)))
+        session.submit(Send(copy, route, address_of(x), layout_of(x)))
+        return rref
+
+    rref = uninterrupted(start_both_halves)
     session.flush()
     return rref
 
@@ -57,19 +62,19 @@ def from_rref(rref: Any) -> Tensor:
     session = target_of(peer).session
     link, route = _open_endpoint(session)
     asked = link.call(OnPeer("relay_rrefs:describe"), rref)
-    described = rpc.wait(asked, float("inf"), session.connection.check)
+    described = rpc.wait(asked, float("inf"), session.check)
     if isinstance(described, str):
         raise TypeError(f"from_rref takes an RRef to a dense tensor, not to a {described}")
     shape, dtype, device = described
     tensor = torch.empty(shape, dtype=dtype, device=target_of(f"{peer}/{device}").local)
     copy, supply = peer_copies.next_copy(), OnPeer("relay_rrefs:supply", returns_future=True)
-    with HeldInterrupts():
-        supplied = link.call(supply, link.key, route, copy, session.connection.route, rref)
-        session.queue.append(
-            ("receive", copy, route, address_of(tensor), layout_of(tensor), dtype, True)
-        )
+
+    def start_both_halves() -> Any:
+        supplied = link.call(supply, link.key, route, copy, session.route, rref)
+        session.submit(Receive(copy, route, address_of(tensor), layout_of(tensor), dtype, True))
+        return supplied
+
+    supplied = uninterrupted(start_both_halves)
     session.flush()
-    rpc.wait(
-        supplied, float("inf"), session.connection.check
-    )  # The owner may change it after this.
+    rpc.wait(supplied, float("inf"), session.check)  # The owner may change it after this.
     return tensor

@@ -7,19 +7,23 @@ from collections.abc import Callable
 
 from ..errors import RemoteError
 from ..links.base import Link
-from ..protocol.frames import Buffer, Frame, FrameReader, unwritten
-from .interrupts import HeldInterrupts
+from ..protocol.framing import new_reader
+from ..wire.frames import Buffer, Frame, unwritten
+from .interrupts import uninterrupted
 
 
 class Exclusive:
-    """A section for one thread at a time, which Ctrl-C waits for."""
+    """A section for one thread at a time, which signal handlers wait for."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.occupied = False
 
     def run(self, action: Callable[..., None], *arguments: object) -> None:
-        with HeldInterrupts(), self.lock:
+        uninterrupted(self._run, action, arguments)
+
+    def _run(self, action: Callable[..., None], arguments: tuple[object, ...]) -> None:
+        with self.lock:
             if self.occupied:  # A plain lock would hang here.
                 raise RemoteError(
                     "a signal handler or finalizer used a remote device in the middle of another "
@@ -35,7 +39,7 @@ class Exclusive:
 class Channel:
     def __init__(self, link: Link, on_frame: Callable[[Frame], None]) -> None:
         self.link = link
-        self.reader = FrameReader(greeted=False)
+        self.reader = new_reader(greeted=False)
         self.outbox: deque[list[Buffer]] = deque()
         self.writing = Exclusive()
         self.reading = Exclusive()

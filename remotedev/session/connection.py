@@ -1,4 +1,4 @@
-"""A live link to a worker: the handshake, incoming frames, heartbeats, and how it ends."""
+"""A live link to a worker: incoming frames, heartbeats, and how it ends."""
 
 import contextlib
 import itertools
@@ -12,7 +12,9 @@ from typing import Any
 from ..errors import WorkerLost
 from ..links.base import Link
 from ..links.doorbell import Doorbell
-from ..protocol.frames import BadFrame, Buffer, Frame, Kind, encode, from_json, to_json
+from ..protocol.framing import encode
+from ..wire import messages
+from ..wire.frames import BadFrame, Buffer, Frame, Kind, from_json
 from . import reports
 from .channel import Channel
 
@@ -26,13 +28,15 @@ next_route = itertools.count(1).__next__
 class Ticket:
     """A reply that is due. The worker holds what it describes until this object dies."""
 
-    __slots__ = ("__weakref__", "arrived", "blob", "error", "handle", "signal", "value")
     handle: int
     error: Any
     value: Any
     blob: Buffer
 
-    def __init__(self) -> None:
+    is_interruptible = False
+
+    def __init__(self, position: int) -> None:
+        self.position = position  # How many commands came before it, where that matters.
         self.arrived = False
         self.signal = threading.Lock()
         self.signal.acquire()
@@ -41,24 +45,31 @@ class Ticket:
 class Connection:
     """The thread that waits does the reading, which saves a thread hand-off on every reply."""
 
-    def __init__(self, name: str, link: Link, heartbeat: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        link: Link,
+        heartbeat: float,
+        find_ticket: Callable[[int], Ticket | None],
+        *,
+        on_backlog: Callable[[], None],
+        on_end: Callable[[], None],
+    ) -> None:
         self.name = name
         self.route = next_route()
         self.channel = Channel(link, self._on_frame)
-        self.facts: dict[str, Any] = {}
-        self.unfit: list[Any] | None = None
+        self.facts: messages.Hello | None = None
+        self.unfit: messages.Unfit | None = None
         self.ended: str | None = None
         self.loss_is_news = False  # Whether it was lost, and nothing has raised that yet.
         self.output = ""
         self.confirmed_commands = self.confirmed_bytes = 0
-        self.skipped_steps: deque[int] = deque()
-        self.warnings: deque[list[Any]] = deque(maxlen=100)
-        self.peers: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
-        self.relaying = False  # Whether pieces for a peer may arrive while nobody waits here.
-        self.find_ticket: Callable[[int], Ticket | None] = lambda _: None
-        self.on_backlog: Callable[[], None] = lambda: None
-        self.on_end: Callable[[], None] = lambda: None
-        self.nudge = Doorbell()
+        self.clean_at = self.failing_at = 0  # The last confirmations with no error, and with one.
+        self.warnings: deque[messages.Warned] = deque(maxlen=100)
+        self._peers: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
+        self._relaying = False  # Whether pieces for a peer may arrive while nobody waits here.
+        self._find_ticket, self._on_backlog, self._on_end = find_ticket, on_backlog, on_end
+        self._nudge = Doorbell()
         self._heartbeat = heartbeat
         self._leader: int | None = None
         self.cause_of_end = ""
@@ -84,13 +95,18 @@ class Connection:
             self.loss_is_news = False
             raise WorkerLost(self.ended)
 
-    def send_now(self, kind: int, meta: Buffer, blob: Buffer = b"") -> None:
-        """Send a frame that is not part of the ordered stream."""
+    def add_peer(self, peer: "Connection", *, relay: bool) -> None:
+        self._peers[peer.route] = peer
+        self._relaying |= relay
+        self._nudge.ring()
+
+    def notify(self, notice: Buffer, blob: Buffer = b"") -> None:
+        """Send a notice at once, ahead of the commands that are queued."""
         if not self.ended:
-            self.channel.outbox.append(encode(kind, meta, blob))
+            self.channel.outbox.append(encode(Kind.NOTICE, notice, blob))
             self.channel.writing.run(self.channel.write)
             if self.channel.outbox:
-                self.on_backlog()
+                self._on_backlog()
 
     def wait_until(self, done: Callable[[], object], signal: Any = None) -> None:
         spin = _SPIN_SECONDS
@@ -142,48 +158,48 @@ class Connection:
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind == Kind.REPLY:
-            handle, error, value = from_json(frame.meta)
-            if (ticket := self.find_ticket(handle)) and not ticket.arrived:
+            handle, error, value = messages.Reply(*from_json(frame.meta))
+            if (ticket := self._find_ticket(handle)) and not ticket.arrived:
                 ticket.error, ticket.value, ticket.blob = error, value, frame.blob
                 ticket.arrived = True
                 ticket.signal.release()
         elif frame.kind == Kind.EVENT:
-            self._on_event(from_json(frame.meta))
-        elif frame.kind in (Kind.PIECE, Kind.CREDIT):
-            if peer := self.peers.get(frame.route):
-                peer.send_now(frame.kind, frame.meta, frame.blob)
+            self._on_event(messages.parse(messages.Event, frame.meta))
+        elif frame.kind == Kind.NOTICE:
+            if peer := self._peers.get(frame.route):
+                peer.notify(frame.meta, frame.blob)
         else:
             raise BadFrame(f"a frame has the unknown kind {frame.kind}")
 
-    def _on_event(self, event: Any) -> None:
+    def _on_event(self, event: messages.Event) -> None:
         match event:
-            case ["beat"]:
-                pass
-            case ["progress", int(commands), int(nbytes)]:
+            case messages.Beat():
+                pass  # That it arrived is all that it says.
+            case messages.Progress(commands, nbytes, failing):
                 self.confirmed_commands += commands
                 self.confirmed_bytes += nbytes
-            case ["print", str(stream), str(text)]:
+                if failing:
+                    self.failing_at = self.confirmed_commands
+                else:
+                    self.clean_at = self.confirmed_commands
+            case messages.Printed(stream, text):
                 self._show(stream, text)
-            case ["warning", list(), str(), str(), int()]:
-                self.warnings.append(event[1:])
-            case ["skipped_step", int(step)]:
-                self.skipped_steps.append(step)
-            case ["hello", dict(facts)]:
-                self.facts, self.output = facts, ""
-            case ["unfit", *details]:
-                self.unfit = details
-            case ["fatal", str(reason)]:
+            case messages.Warned():
+                self.warnings.append(event)
+            case messages.Hello():
+                self.facts, self.output = event, ""
+            case messages.Unfit():
+                self.unfit = event
+            case messages.Fatal(reason):
                 self.cause_of_end = self.cause_of_end or reason
-            case ["exit", int(code)]:
+            case messages.Exited(code):
                 self.channel.link.exit_status()  # Lets its last output arrive.
                 self.cause_of_end = self.cause_of_end or reports.exit_reason(code)
-            case _:
-                raise BadFrame(f"an event is unknown: {event!r:.100}")
 
     def deliver_warnings(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                reports.warn(self.name, *self.warnings.popleft())
+                reports.warn(self.name, self.warnings.popleft())
 
     def _listen(self) -> None:
         """Reads while nobody else does, and notices silence."""
@@ -191,8 +207,8 @@ class Connection:
         silence, last_look = 0.0, time.monotonic()
         while not self.ended:
             received = channel.bytes_received
-            led = self.listen_once(POLL_SECONDS if self.relaying else 0)
-            if led and self.warnings and not self.relaying:
+            led = self.listen_once(POLL_SECONDS if self._relaying else 0)
+            if led and self.warnings and not self._relaying:
                 with contextlib.suppress(Warning):  # No line of the user's to raise it at.
                     self.deliver_warnings()
             # Only time that this thread saw pass counts: the client itself may have been stopped.
@@ -203,11 +219,11 @@ class Connection:
             last_look = now
             if silence > self._heartbeat * 0.85:
                 self.lose(f"it sent no heartbeat for {silence:.0f} s: it froze or the link is cut")
-            elif self.relaying:
+            elif self._relaying:
                 if not led:
                     time.sleep(0.001)
             elif not led or received == channel.bytes_received:
-                self.nudge.wait(_IDLE_SECONDS)
+                self._nudge.wait(_IDLE_SECONDS)
 
     def lose(self, reason: str) -> None:
         output = f"\nIts last output:\n{self.output.rstrip()}" if self.output.strip() else ""
@@ -224,11 +240,11 @@ class Connection:
         if not self._ending.acquire(blocking=False):
             return False
         self.ended = message
-        self.on_end()
-        self.nudge.ring()
+        self._on_end()
+        self._nudge.ring()
         error = {"classes": [["remotedev", "WorkerLost"]], "message": message}
-        for peer in list(self.peers.values()):
-            peer.send_now(Kind.PEER_LOST, to_json([self.route, error]))
+        for peer in list(self._peers.values()):
+            peer.notify(messages.PeerLost(self.route, error).as_json())
         return True
 
     def join(self) -> None:

@@ -3,41 +3,47 @@
 import platform
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 
 from ..errors import ConnectError
 from ..links import bootstrap, diagnosis
-from ..links.base import Link
-from .session import Session
+from ..wire.messages import Hello
+from .connection import Connection
 
 
-def open_session(
-    name: str, link: Link, *, threads: int | None, timeout: float, heartbeat: float
-) -> Session:
-    session = Session(name, link, heartbeat)
-    connection, deadline = session.connection, time.monotonic() + timeout
-    failed = f"could not start worker {name!r} ({link.description})"
+def start_worker(
+    connection: Connection, threads: int | None, timeout: float, heartbeat: float
+) -> Hello:
+    channel, deadline = connection.channel, time.monotonic() + timeout
+    link = channel.link
+    failed = f"could not start worker {connection.name!r} ({link.description})"
+
+    def send(line: bytes, is_answered: Callable[[], object]) -> None:
+        channel.outbox.append([line])
+        while not (is_answered() or connection.ended) and time.monotonic() < deadline:
+            channel.writing.run(channel.write)
+            connection.listen_once(0.005 if channel.outbox else 0.05)
+
     try:
         link.start(connection.on_output)
     except (OSError, RuntimeError) as error:
         raise ConnectError(f"{failed}: {error}") from None
     try:
         options = {
-            "name": name,
+            "name": connection.name,
             "route": connection.route,
             "threads": threads,
             "spin_seconds": link.worker_spin,
             "beat_seconds": min(1.0, heartbeat / 10),
         }
-        channel = connection.channel
-        channel.outbox.append([bootstrap.first_line(options, link.path)])
-        while not (connection.facts or connection.ended) and time.monotonic() < deadline:
-            channel.writing.run(channel.write)
-            connection.listen_once(0.005 if channel.outbox else 0.05)
+        if link.restart_line:
+            send(link.restart_line, lambda: bootstrap.RESTARTED in channel.reader.noise)
+        send(bootstrap.first_line(options, link.path), lambda: connection.facts)
         if not connection.facts:
-            raise ConnectError(f"{failed}: {_explain(session, timeout)}")
-        if connection.facts["byteorder"] != sys.byteorder:
+            raise ConnectError(f"{failed}: {_explain(connection, timeout)}")
+        if connection.facts.byteorder != sys.byteorder:
             raise ConnectError(f"{failed}: its byte order differs from this machine's.")
     except BaseException:
         if connection.end(failed):
@@ -45,23 +51,21 @@ def open_session(
         raise
     # The counters describe the user's traffic, not the source that starts a worker.
     channel.messages = channel.bytes_sent = channel.bytes_received = 0
-    session.start_threads()
-    return session
+    return connection.facts
 
 
-def _explain(session: Session, timeout: float) -> str:
-    connection = session.connection
-    if connection.unfit:
-        python, version, problem = connection.unfit
-        if version is None:
+def _explain(connection: Connection, timeout: float) -> str:
+    if unfit := connection.unfit:
+        if not unfit.torch:
             remedy = f"Install torch there. {diagnosis.CHOOSE_PYTHON}"
-            return f"{python} cannot import torch ({problem}). {remedy}"
+            return f"{unfit.python} cannot import torch ({unfit.problem}). {remedy}"
         return (
-            f"{python} has torch {version}, and this program has torch {torch.__version__} on "
-            f"Python {platform.python_version()}. {problem}"
+            f"{unfit.python} has torch {unfit.torch}, and this program has torch "
+            f"{torch.__version__} on Python {platform.python_version()}. {unfit.problem}"
         )
     reader = connection.channel.reader
-    output = (reader.noise.decode(errors="replace") + connection.output).strip()
+    noise = reader.noise.replace(bootstrap.RESTARTED, b"").decode(errors="replace")
+    output = (noise + connection.output.replace(">>> ", "")).strip()
     shown = f"\nIts output:\n{output[-2000:]}" if output else ""
     if not connection.ended:
         step = "Python started but had not loaded torch" if reader.greeted else "nothing answered"

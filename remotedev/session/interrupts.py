@@ -1,26 +1,48 @@
-"""Holds Ctrl-C back for the microseconds in which bytes are between a syscall and a buffer."""
+"""Holds signal handlers back for the microseconds in which a half-done change must not be seen."""
 
 import _signal  # type: ignore[import-not-found]  # The public wrappers cost five times as much.
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Ctrl-C, and the signals with which timers and job schedulers ask for a checkpoint.
+_NAMES = "INT", "TERM", "HUP", "ALRM", "USR1", "USR2"
+_SIGNALS = [getattr(_signal, f"SIG{name}") for name in _NAMES]
 
 
-class HeldInterrupts:
-    __slots__ = ("_caught", "_handler")
+class _Holder:
+    """Stands in for handlers. If an interrupt leaves it in their place, it passes signals on."""
 
-    def __enter__(self) -> None:
-        self._handler = self._caught = None
-        if threading.get_ident() == threading.main_thread().ident:
-            handler = _signal.getsignal(_signal.SIGINT)
-            if callable(handler):
-                self._handler = handler
-                _signal.signal(_signal.SIGINT, self._catch)
+    __slots__ = ("caught", "handlers", "holding")
 
-    def _catch(self, *arguments: Any) -> None:
-        self._caught = arguments  # type: ignore[assignment]
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {}
+        self.caught: list[tuple[int, Any]] = []
+        self.holding = True
 
-    def __exit__(self, *_: object) -> None:
-        if self._handler:
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._caught:
-                self._handler(*self._caught)
+    def __call__(self, number: int, frame: Any) -> None:
+        if self.holding:
+            self.caught.append((number, frame))
+        else:
+            self.handlers[number](number, frame)
+
+
+def uninterrupted(action: Callable[..., T], *arguments: Any) -> T:
+    if threading.get_ident() != threading.main_thread().ident:
+        return action(*arguments)
+    holder = _Holder()
+    try:
+        for number in _SIGNALS:
+            if callable(handler := _signal.getsignal(number)):
+                holder.handlers[number] = handler
+                _signal.signal(number, holder)
+        return action(*arguments)
+    finally:
+        holder.holding = False
+        for number, handler in holder.handlers.items():
+            if _signal.getsignal(number) is holder:
+                _signal.signal(number, handler)
+        for number, frame in holder.caught:
+            holder(number, frame)

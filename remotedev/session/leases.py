@@ -1,6 +1,7 @@
 """Handles. Each lasts as long as some client object, whose death queues the worker's free."""
 
 import itertools
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ class Lease(weakref.ref[Any]):
     """Its callback is `queue.append`: C code, so it takes no lock and cannot swallow Ctrl-C."""
 
     __slots__ = ("handle", "owner")
+    is_op = False
     handle: int
     owner: Any
 
@@ -23,15 +25,23 @@ class Lease(weakref.ref[Any]):
 live: dict[int, Lease] = {}
 
 
-def _next_lap() -> range:
-    if len(live) > len(_HANDLES) - 1000:
-        raise RemoteError(f"{len(live):,} remote tensors are alive. Drop some, or join small ones.")
-    return _HANDLES
+def _require_room(_: None) -> int:
+    """Runs before each lap of the handles."""
+    deadline = time.monotonic() + 1
+    while len(live) > len(_HANDLES) - 1000:
+        if time.monotonic() > deadline:  # By now the frees that were queued have been sent.
+            raise RemoteError(
+                f"{len(live):,} remote tensors are alive. Drop some, or join small ones."
+            )
+        time.sleep(0.05)
+    raise StopIteration
 
 
 # Round and round, so that a freed handle rests for millions of allocations before its next use.
+# Unlike a generator, these iterators go on after an exception.
+_laps = itertools.cycle([map(_require_room, itertools.repeat(None)), _HANDLES])
 next_handle: Callable[[], int] = itertools.filterfalse(
-    live.__contains__, itertools.chain.from_iterable(iter(_next_lap, None))
+    live.__contains__, itertools.chain.from_iterable(_laps)
 ).__next__
 
 

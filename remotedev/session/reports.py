@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import RemoteError
 from ..protocol.values import Decoder
+from ..wire.messages import ErrorReport, Warned
 
 # Classes that went to a worker by value, and so may have no name that can be looked up.
 classes_sent: weakref.WeakValueDictionary[tuple[str, str], type] = weakref.WeakValueDictionary()
@@ -34,7 +35,7 @@ def _nearest(names: list[list[str]], base: type) -> Any:
     return next((kind for kind in kinds if kind and issubclass(kind, base)), None)
 
 
-def _context(error: dict[str, Any]) -> str:
+def _context(error: ErrorReport) -> str:
     if "on" not in error:
         return ""
     where = f"{error['op']} on worker {error['on']!r}"
@@ -54,7 +55,7 @@ def _context(error: dict[str, Any]) -> str:
     )
 
 
-def rebuild_error(error: dict[str, Any]) -> Exception:
+def rebuild_error(error: ErrorReport) -> Exception:
     kind, message, context = (
         _nearest(error["classes"], Exception),
         error["message"],
@@ -63,7 +64,8 @@ def rebuild_error(error: dict[str, Any]) -> Exception:
     if kind is None or [kind.__module__, kind.__qualname__] != error["classes"][0]:
         if kind not in (RemoteError, *RemoteError.__subclasses__()):
             message = f"{error['classes'][0][1]}: {message}"
-            error = {key: error[key] for key in error.keys() - {"args", "attributes"}}
+            error.pop("args", None)
+            error.pop("attributes", None)
         kind = RemoteError if kind in (None, Exception) else kind
     args = Decoder().decode(error["args"]) if "args" in error else (message,)
     has_room = args == (message,) or not args
@@ -84,11 +86,12 @@ def rebuild_error(error: dict[str, Any]) -> Exception:
 _warned: dict[Any, Any] = {}
 
 
-def warn(worker: str, classes: list[list[str]], message: str, filename: str, line: int) -> None:
+def warn(worker: str, warned: Warned) -> None:
     if len(_warned) > 1000:
         _warned.clear()
-    category = _nearest(classes, Warning) or UserWarning
-    warnings.warn_explicit(message, category, f"{worker}:{filename}", line, "remotedev", _warned)
+    category = _nearest(warned.classes, Warning) or UserWarning
+    place = f"{worker}:{warned.filename}", warned.line
+    warnings.warn_explicit(warned.message, category, *place, "remotedev", _warned)
 
 
 def show(stream: str, text: str) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -57,6 +58,14 @@ def waits() -> Iterator[Waits]:
         _recording.remove(report)
 
 
+def user_frame() -> FrameType:
+    """The innermost frame that is neither torch's nor ours."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame
+
+
 def span(name: str) -> contextlib.AbstractContextManager[Any]:
     if is_profiling():
         return torch.profiler.record_function(f"remotedev::{name}")
@@ -69,9 +78,7 @@ def waiting() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _recorded() -> Iterator[None]:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+    frame = user_frame()
     place, start = (frame.f_code.co_filename, frame.f_lineno), time.perf_counter()
     try:
         with span("wait"):

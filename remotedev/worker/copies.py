@@ -1,15 +1,16 @@
 """The two halves of a copy to or from another worker. Each always releases the other."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ..protocol.exchange import CopyFailed, Exchange
-from ..protocol.tensors import CHUNK_BYTES, HANDLE_MASK, Layout, chunks
+from ..protocol.tensors import CHUNK_BYTES, HANDLE_MASK, chunks
+from ..wire.messages import ErrorReport, Receive, Send
 from .failures import Effects, Failures
 from .store import Store
 from .templates import covers
+from .uploads import copy_from_host
 
 _OP = "a copy between workers"
 
@@ -20,14 +21,15 @@ class Copies:
         store: Store,
         failures: Failures,
         exchange: Exchange,
-        fail: Callable[[Exception, str, Effects | None], dict[str, Any]],
+        fail: Callable[[Exception, str, Effects | None], ErrorReport],
     ) -> None:
         self._store = store
         self._failures = failures
         self._exchange = exchange
         self._fail = fail
 
-    def send(self, copy: int, peer: int, address: int, layout: Layout) -> None:
+    def send(self, command: Send) -> None:
+        copy, peer, address, layout = command.copy, command.peer, command.address, command.layout
         if failure := self._failures.blame([address & HANDLE_MASK]):
             return self._exchange.refuse(copy, peer, failure.error)
         try:
@@ -35,15 +37,13 @@ class Copies:
         except Exception as error:
             self._exchange.refuse(copy, peer, self._fail(error, _OP, None))
 
-    def receive(
-        self, copy: int, peer: int, address: int, layout: Layout, dtype: torch.dtype, fresh: bool
-    ) -> None:
-        """`fresh` says that the destination was made for this copy and holds nothing yet."""
+    def receive(self, command: Receive) -> None:
+        address, layout, dtype = command.address, command.layout, command.dtype
         handle, cpu = address & HANDLE_MASK, torch.device("cpu")
         if covers(self._store, handle, layout):
-            effects = Effects([], [handle], [handle], [], cpu, is_upload=True)
+            effects = Effects([], [handle], [handle], [], cpu)
         else:
-            effects = Effects([handle], [handle], [], [], cpu, is_upload=True)
+            effects = Effects([handle], [handle], [], [], cpu)
         good = self._failures.admit(effects)
         targets: list[torch.Tensor] = []
 
@@ -54,18 +54,18 @@ class Copies:
                     whole = self._store.view(address, layout)
                     targets.extend(chunks(whole, CHUNK_BYTES // dtype.itemsize))
                 if good:
-                    targets[number].copy_(piece)
+                    copy_from_host(targets[number], piece)
             except Exception as error:
                 good = False
                 self._fail(error, _OP, effects)
 
         try:
             like = torch.empty(layout[1], dtype=dtype, device="meta")
-            self._exchange.receive(copy, peer, like, write)
+            self._exchange.receive(command.copy, command.peer, like, write)
         except CopyFailed as failed:
             good = False
             self._failures.skip(effects, self._failures.record(failed.error))
         if good:
             self._failures.succeeded(effects)
-        elif fresh or targets:  # It has no earlier value to go back to.
+        elif command.fresh or targets:  # It has no earlier value to go back to.
             self._failures.ruin(handle)

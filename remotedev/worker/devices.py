@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ..protocol.tensors import from_bytes, to_bytes
+from ..wire.messages import GetRandom, OpenDevice, QueryDevice, SetRandom
 from .store import Store
 
 
@@ -28,9 +30,12 @@ class Devices:
         self._store = store
         self._in_use: list[torch.device] = []
 
-    def open(self, name: str, seed: int) -> None:
-        self._in_use.append(torch.device(name))
-        self.seed(name, seed)
+    def open(self, command: OpenDevice) -> None:
+        device = torch.device(command.device)
+        if device.type != "cpu" and hasattr(_module(device), "init"):
+            _module(device).init()  # Until then, torch only queues a change of random state.
+        self._in_use.append(device)
+        self.set_random(SetRandom(command.device, None, "seed", command.seed))
 
     def select(self, device: torch.device) -> None:
         """Make `device` the one that code means when it names no index."""
@@ -55,25 +60,43 @@ class Devices:
                     return str(error)
         return None
 
-    def seed(self, name: str, seed: int) -> None:
-        self.set_rng_state(name, torch.Generator(name).manual_seed(seed).get_state())
+    def _generator(self, device: torch.device, handle: int | None) -> torch.Generator:
+        """The device's own comes as a copy, since not every device type gives it out."""
+        if handle is None:
+            state = (
+                torch.get_rng_state()
+                if device.type == "cpu"
+                else _module(device).get_rng_state(device)
+            )
+            return torch.Generator(device).set_state(state)
+        if handle not in self._store.table:
+            self._store.table[handle] = torch.Generator(device)
+        generator: torch.Generator = self._store.table[handle]
+        return generator
 
-    def get_rng_state(self, name: str) -> bytes:
-        device = torch.device(name)
-        on_cpu = device.type == "cpu"
-        state = torch.get_rng_state() if on_cpu else _module(device).get_rng_state(device)
-        return bytes(state.tolist())
+    def get_random(self, request: GetRandom) -> Any:
+        generator = self._generator(torch.device(request.device), request.generator)
+        if request.part == "state":
+            return to_bytes(generator.get_state())
+        return generator.initial_seed() if request.part == "seed" else generator.get_offset()
 
-    def set_rng_state(self, name: str, state: torch.Tensor) -> None:
-        device = torch.device(name)
-        if device.type == "cpu":
-            torch.set_rng_state(state)
+    def set_random(self, command: SetRandom) -> None:
+        device, value = torch.device(command.device), command.value
+        generator = self._generator(device, command.generator)
+        if not isinstance(value, int):
+            generator.set_state(from_bytes(bytearray(value), torch.uint8, (len(value),)))
+        elif command.part == "seed":
+            generator.manual_seed(value)
         else:
-            _module(device).set_rng_state(state, device)
+            generator.set_offset(value)
+        if command.generator is None and device.type == "cpu":
+            torch.set_rng_state(generator.get_state())
+        elif command.generator is None:
+            _module(device).set_rng_state(generator.get_state(), device)
 
-    def query(self, name: str, question: str) -> Any:
+    def query(self, request: QueryDevice) -> Any:
         """Call one of the device module's functions, or give the CPU's nearest answer."""
-        device = torch.device(name)
+        device, question = torch.device(request.device), request.question
         if device.type == "cpu":
             return self._query_cpu(question)
         function = getattr(_module(device), question, None)

@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 
-from ..protocol import internals
-from ..protocol.commands import WINDOW_BYTES, WINDOW_COMMANDS, Template
-from ..protocol.frames import Frame
-from ..protocol.tensors import HANDLE_MASK, from_bytes
+from ..protocol import settings, trials
+from ..protocol.templates import Template
 from ..protocol.values import Encoder, describe_error
+from ..wire import messages as m
+from ..wire.frames import Frame
+from ..wire.importer import SourceImporter
 from . import devices, functions
-from .calls import Calls
 from .compiled import CompiledGraph
 from .copies import Copies
 from .failures import Effects, Failures
 from .port import Port
-from .results import Results, is_describable, placement
+from .python.calls import Calls
+from .results import run_and_describe
 from .store import Store
-from .templates import Command, Runner, flattened
+from .templates import Runner
 
 _ONE_ELEMENT = torch.zeros((), dtype=torch.int64)
 
@@ -32,39 +33,39 @@ class Executor:
         self._name = name
         self._store = store = Store()
         self._failures = failures = Failures(store, route)
-        self._devices = devices.Devices(store)
-        self._calls = Calls(store, failures, self._devices, port)
+        self._devices = own = devices.Devices(store)
+        self._settings = settings.Follower()
         self._unconfirmed = [0, 0]
+        calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
-        # These make no reply. Their errors are late ones.
-        self._commands: dict[str, Callable[..., object]] = {
-            "define": self._define,
-            "keep": store.table.__setitem__,
-            "bind": lambda ticket, *chosen: store.table[ticket].bind(*chosen),
-            "graph": lambda handle, *graph: store.table.update({handle: CompiledGraph(*graph)}),
-            "vacate": lambda handle: store.table[handle][0].vacate(),
-            "sources": self._calls.add_sources,
-            "settings": self._calls.follow_settings,
-            "acknowledge": failures.acknowledge,
-            "begin_step": failures.begin_step,
-            "end_step": self._end_step,
-            "open": self._devices.open,
-            "seed": self._devices.seed,
-            "set_rng_state": lambda name, data: self._devices.set_rng_state(name, _state(data)),
-            "generator": self._set_generator,
-            "send": copies.send,
-            "receive": copies.receive,
-        }
-        # These take a ticket first, and reply with plain data.
-        self._questions: dict[str, Callable[..., object]] = {
-            "synchronize": self._devices.synchronize,
-            "devices": devices.available,
-            "query": self._devices.query,
-            "get_rng_state": self._devices.get_rng_state,
-            "generator_state": lambda handle: bytes(store.table[handle].get_state().tolist()),
-            "attention_choice": lambda args, named: functions.attention_choice(*args, **named),
-            "has_package": lambda name: importlib.util.find_spec(name) is not None,
-            "has_operator": functions.has_operator,
+        importer, table = SourceImporter(), store.table
+        self.handlers: dict[type[m.Message], Callable[[Any], Any]] = {
+            m.Define: self._define,
+            m.DefineGraph: lambda c: table.update({c.handle: CompiledGraph(c)}),
+            m.Keep: lambda c: table.update({c.handle: c.data}),
+            m.Bind: lambda c: table[c.ticket].bind(c.storages, c.objects),
+            m.Vacate: lambda c: table[c.handle][0].vacate(),
+            m.AddSources: lambda c: importer.add(c.sources),
+            m.FollowSettings: lambda c: self._settings.follow(c.changed),
+            m.OpenDevice: own.open,
+            m.SetRandom: own.set_random,
+            m.Begin: lambda c: failures.begin(c.number),
+            m.End: lambda c: failures.end(c.number),
+            m.Unfinished: lambda c: failures.leave_unfinished(c.handle),
+            m.Acknowledge: lambda c: failures.acknowledge(c.ids),
+            m.Send: copies.send,
+            m.Receive: copies.receive,
+            m.Synchronize: _plain(lambda _: own.synchronize()),
+            m.Check: lambda r: None if failures.blame(r.handles) else (None,),
+            m.Assess: _plain(lambda _: failures.assess()),
+            m.ListDevices: _plain(lambda _: devices.available()),
+            m.QueryDevice: _plain(own.query),
+            m.GetRandom: _plain(own.get_random),
+            m.ChooseAttention: _plain(functions.choose_attention),
+            m.HasPackage: _plain(lambda r: importlib.util.find_spec(r.name) is not None),
+            m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.module)),
+            m.RunTrial: _plain(lambda r: trials.run_for_reply(r.name, r.device)),
+            m.Call: calls.run,
         }
 
     def close(self) -> None:
@@ -76,8 +77,8 @@ class Executor:
             batch[-1] += (frame.blob,)
         commands, table = iter(batch), self._store.table
         while length_hint(commands) and (command := _warning_in_python(self._run_ops, commands)):
-            if type(command[0]) is str:
-                self._reply_to(*command)
+            if isinstance(command, m.Request):
+                self._reply_to(command)
                 continue
             runner = table[command[0]]
             action = (self._ask,) if runner.is_read else (_warning_in_python, self._ask)
@@ -96,9 +97,9 @@ class Executor:
                 if failed or pending:
                     self._failures.forget(command)
             elif type(command[0]) is str:
-                if command[0] not in self._commands:
-                    return command
-                self._carry_out(*command)
+                if isinstance(message := m.unpack(*command), m.Request):
+                    return message
+                self._carry_out(message)
             elif (runner := table[command[0]]).waits:
                 return command
             elif failed or pending:
@@ -112,11 +113,11 @@ class Executor:
 
     def _confirm(self, commands: int, nbytes: int) -> None:
         owed = self._unconfirmed = [self._unconfirmed[0] + commands, self._unconfirmed[1] + nbytes]
-        if owed[0] >= WINDOW_COMMANDS // 8 or owed[1] >= WINDOW_BYTES // 8:
-            self._port.event("progress", *owed)
+        if owed[0] >= m.WINDOW_COMMANDS // 8 or owed[1] >= m.WINDOW_BYTES // 8:
+            self._port.announce(m.Progress(owed[0], owed[1], bool(self._failures.pending)))
             self._unconfirmed = [0, 0]
 
-    def _run_checked(self, runner: Runner, command: Command) -> None:
+    def _run_checked(self, runner: Runner, command: m.Op) -> None:
         effects = runner.effects(command)
         if self._failures.admit(effects):
             try:
@@ -126,34 +127,33 @@ class Executor:
             else:
                 self._failures.succeeded(effects)
 
-    def _fail(self, error: Exception, op: Any, effects: Effects | None) -> dict[str, Any]:
+    def _fail(self, error: Exception, op: Any, effects: Effects | None) -> m.ErrorReport:
         failure = self._failures.record(self._describe(error, op))
         if effects:
             self._failures.skip(effects, failure)
         return failure.error
 
-    def _describe(self, error: BaseException, op: Any) -> dict[str, Any]:
+    def _describe(self, error: BaseException, op: Any) -> m.ErrorReport:
         if reason := self._devices.ruined():
             raise self._port.give_up(
                 f"an error ruined its device context, so every tensor on it is gone: {reason}"
             )
-        described = describe_error(error, with_traceback=op == "call")
+        described = describe_error(error, with_traceback=op == "Call")
         return described | {"op": op if isinstance(op, str) else "compiled graph", "on": self._name}
 
-    def _carry_out(self, name: str, *arguments: Any) -> None:
+    def _carry_out(self, command: m.Command) -> None:
         try:
-            self._commands[name](*arguments)
+            self.handlers[type(command)](command)
         except Exception as error:
-            self._fail(error, name, None)
+            self._fail(error, type(command).__name__, None)
 
-    def _reply_to(self, name: str, *arguments: Any) -> None:
-        if name == "call":
-            self._answer(arguments[0], name, self._calls.run, *arguments)
-            self._calls.restore_settings()
-        elif name == "barrier":
-            self._port.reply(arguments[0], None)
-        else:
-            self._answer(arguments[0], name, self._plain_answer, name, *arguments[1:])
+    def _reply_to(self, request: m.Request[Any]) -> None:
+        handler = self.handlers[type(request)]
+        if type(request) is m.Assess:
+            return self._port.reply(request.ticket, *handler(request))
+        self._answer(request.ticket, type(request).__name__, handler, request)
+        if type(request) is m.Call:
+            self._settings.restore()
 
     def _answer(self, ticket: int, op: Any, action: Callable[..., Any], *arguments: Any) -> None:
         """Reply with the action's (value, blob), unless an earlier error has to come first."""
@@ -165,48 +165,18 @@ class Executor:
                 return self._port.reply_error(ticket, self._describe(error, op))
         return self._port.reply_error(ticket, self._failures.report())
 
-    def _plain_answer(self, name: str, *arguments: Any) -> Any:
-        encoder = Encoder()
-        return encoder.encode(self._questions[name](*arguments)), encoder.blob
-
-    def _ask(self, runner: Runner, command: Command) -> Any:
+    def _ask(self, runner: Runner, command: m.Op) -> Any:
         failures = self._failures
         effects = runner.effects(command) if failures.failed else None
         if effects and failures.blame(effects.reads):
             return None
-        args, kwargs = runner.arguments(command)
-        if not runner.template.written:
-            value = runner.function(*args, **kwargs)
-            if type(value) in (bool, int, float):
-                return (value,)
-            if type(value) is bytearray:
-                return None, value
-            written, before = [], []
-        else:
-            chosen = [args[k] if isinstance(k, int) else kwargs[k] for k in runner.template.written]
-            written = [tensor for tensor in flattened(chosen) if tensor is not None]
-            before = [placement(tensor) for tensor in written]
-            value = runner.function(*args, **kwargs)
+        answer = run_and_describe(self._store, runner, command)
         if effects:
             failures.succeeded(effects)
-        if any(torch.is_tensor(item) and not is_describable(item) for item in flattened(value)):
-            raise NotImplementedError(
-                "remote devices do not support quantized or mkldnn tensors. Use them in dev.run()."
-            )
-        results = self._store.table[command[-1]] = Results(self._store, written, exposed=False)
-        for position, _, _ in runner.tensors:
-            handle = command[position] & HANDLE_MASK
-            if (base := self._store.table[handle][1]) is not None:
-                results.known[internals.storage_identity(base.untyped_storage())] = handle
-        moved = [
-            [index, results.add_tensor(tensor)]
-            for index, tensor in enumerate(written)
-            if placement(tensor) != before[index]
-        ]
-        return results.message(results.encode(value), moved=moved), results.blob
+        return answer
 
-    def _define(self, handle: int, fields: tuple[Any, ...]) -> None:
-        template = Template(*fields)
+    def _define(self, command: m.Define) -> None:
+        template = Template(*command.template)
         try:
             function = self._find(template.op)
         except Exception:  # Let each use raise it, and work once the operator is there.
@@ -214,22 +184,20 @@ class Executor:
             def function(*args: Any, **kwargs: Any) -> Any:
                 return self._find(template.op)(*args, **kwargs)
 
-        self._store.table[handle] = Runner(template, function, self._store)
+        self._store.table[command.handle] = Runner(template, function, self._store)
 
     def _find(self, op: str | int) -> Any:
-        return functions.find(op) if isinstance(op, str) else self._store.table[op].specialise()
+        return functions.find(op) if isinstance(op, str) else self._store.table[op].run
 
-    def _end_step(self, step: int, new_state: list[int]) -> None:
-        if self._failures.end_step(new_state):
-            self._port.event("skipped_step", step)
 
-    def _set_generator(self, handle: int, device: str, state: int | bytearray) -> None:
-        generator = self._store.table.get(handle) or torch.Generator(device)
-        self._store.table[handle] = generator
-        if isinstance(state, int):
-            generator.manual_seed(state)
-        else:
-            generator.set_state(_state(state))
+def _plain(answer: Callable[[Any], object]) -> Callable[[Any], Any]:
+    """A handler whose reply is plain data."""
+
+    def handler(request: Any) -> Any:
+        encoder = Encoder()
+        return encoder.encode(answer(request)), encoder.blob
+
+    return handler
 
 
 def _warning_in_python(action: Callable[..., Any], *arguments: Any) -> Any:
@@ -242,7 +210,3 @@ def _warning_in_python(action: Callable[..., Any], *arguments: Any) -> Any:
 
     _ONE_ELEMENT.apply_(inside)
     return results[0]
-
-
-def _state(data: bytearray) -> torch.Tensor:
-    return from_bytes(data, torch.uint8, (len(data),))

@@ -2,16 +2,17 @@
 
 An op that fails, or that uses a failed tensor, fails what it would have made or written. Once
 the client has raised the error, tensors older than the failure are good again. Newer ones stay
-failed until they are wholly overwritten.
+failed until they are wholly overwritten. In a transaction, any pending error skips every op.
 """
 
 import itertools
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..protocol.tensors import Layout
+from ..wire.messages import Damage, ErrorReport
 from .store import Store
 
 _MAX_PENDING = 16
@@ -19,7 +20,7 @@ _MAX_PENDING = 16
 
 @dataclass(eq=False)
 class Failure:
-    error: dict[str, Any]
+    error: ErrorReport
     renewed: "Failure | None" = None  # The pending failure that reuse of its tensors has caused.
 
 
@@ -31,16 +32,6 @@ class Effects(NamedTuple):
     replaces: list[int]  # Written storages whose old values do not matter.
     creates: list[tuple[int, Layout]]
     device: torch.device
-    is_upload: bool = False
-
-
-@dataclass
-class _Step:
-    """An optimizer step in progress."""
-
-    cause: Failure | None
-    skipped_whole: bool
-    created: set[int] = field(default_factory=set)
 
 
 class Failures:
@@ -52,13 +43,17 @@ class Failures:
         self._numbers = itertools.count()
         self._newer: set[int] = set()
         self._recoverable: set[int] = set()
-        self._step: _Step | None = None
+        self._open: set[int] = set()  # Transactions, as are the next two.
+        self._skipped: list[int] = []
+        self._broken: list[int] = []
 
-    def record(self, error: dict[str, Any]) -> Failure:
+    def record(self, error: ErrorReport) -> Failure:
         """Queue an error for the client's next wait. One from another worker keeps its id."""
         for failure in self.pending:
             if failure.error["id"] == error.get("id"):
                 return failure
+        if not self.pending:
+            self._broken = list(self._open)
         if len(self.pending) == _MAX_PENDING:
             return self.pending[-1]
         self.pending.append(Failure({"id": f"{self._route}.{next(self._numbers)}", **error}))
@@ -70,19 +65,16 @@ class Failures:
         if failure is None or failure in self.pending:
             return failure
         if failure.renewed not in self.pending:
-            error = {key: value for key, value in failure.error.items() if key != "id"}
-            failure.renewed = self.record({**error, "stale": True})
+            error = failure.error | {"stale": True}
+            del error["id"]
+            failure.renewed = self.record(error)
         return failure.renewed
 
     def admit(self, effects: Effects) -> bool:
         """Whether the command may run. If not, this has dealt with it."""
         cause = self.blame(effects.reads)
-        step = self._step
-        if step:
-            step.created.update(handle for handle, _ in effects.creates)
-            initialises = step.created.intersection(effects.replaces).issuperset(effects.writes)
-            if not (initialises or effects.is_upload):
-                cause = cause or step.cause
+        if self._open and self.pending:
+            cause = self.pending[0]
         if cause:
             self.skip(effects, cause)
         elif self.pending:
@@ -95,8 +87,6 @@ class Failures:
             self._recoverable.discard(handle)
 
     def skip(self, effects: Effects, cause: Failure) -> None:
-        if self._step:
-            self._step.cause = self._step.cause or cause
         for handle, layout in effects.creates:
             self._store.table.pop(handle, None)
             self._store.reserved[handle] = layout, effects.device
@@ -111,12 +101,16 @@ class Failures:
         """Keep a failed storage failed, however old it is."""
         self._recoverable.discard(handle)
 
+    def leave_unfinished(self, handle: int) -> None:
+        if not self._open:  # The client undoes what a transaction made.
+            self.ruin(handle)
+
     def forget(self, handle: int) -> None:
         self.failed.pop(handle, None)
         self._newer.discard(handle)
         self._recoverable.discard(handle)
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> ErrorReport:
         first, *later = (failure.error for failure in self.pending)
         return {**first, "late": [first["id"], *(error["id"] for error in later)], "later": later}
 
@@ -129,18 +123,16 @@ class Failures:
                 del self.failed[handle]
             self._recoverable.clear()
             self._newer.clear()
-            self._step = None
+            self._skipped, self._broken = [], []
 
-    def begin_step(self, gradients: list[int]) -> None:
-        cause = self.blame(gradients)
-        self._step = _Step(cause, skipped_whole=cause is not None)
+    def begin(self, number: int) -> None:
+        self._open.add(number)
+        if self.pending:
+            self._skipped.append(number)
 
-    def end_step(self, new_state: list[int]) -> bool:
-        """Keep the state that the step made. Returns whether the whole step was skipped."""
-        step, self._step = self._step, None
-        for handle in new_state if step and step.cause else ():
-            # State that was never computed, such as a first momentum, starts from zeros.
-            self._newer.discard(handle)
-            if handle in self.failed:
-                self._recoverable.add(handle)
-        return bool(step and step.skipped_whole)
+    def end(self, number: int) -> None:
+        self._open.discard(number)
+
+    def assess(self) -> Damage:
+        failed = list(self.failed.keys() - self._recoverable)
+        return {"skipped": self._skipped, "broken": self._broken, "failed": failed}

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 
 from ..protocol import internals
-from ..protocol.frames import Buffer
-from ..protocol.tensors import from_bytes, to_bytes
+from ..protocol.names import OpName, find_op
+from ..protocol.tensors import to_bytes
+from ..wire.messages import ChooseAttention
 from . import graphs
-
-
-def upload(destination: torch.Tensor, data: Buffer) -> None:
-    destination.copy_(from_bytes(data, destination.dtype, destination.shape))
+from .uploads import upload
 
 
 def will_overwrite(_: torch.Tensor) -> None:
@@ -34,17 +32,18 @@ def sparse_mm_reduce(matrix: torch.Tensor, dense: torch.Tensor, reduce: str) -> 
     return tuple(result.detach() for result in results)
 
 
-def attention_choice(device: str, described: list[Any], *options: Any, **named: Any) -> int:
-    query, key, value, mask = (
-        item and torch.empty_strided(*item[0], dtype=item[1], device=device, requires_grad=item[2])
-        for item in described
-    )
-    return int(internals.fused_attention_choice(query, key, value, mask, *options, **named))
+def choose_attention(request: ChooseAttention) -> int:
+    def blank(shape: Any, strides: Any, dtype: torch.dtype, tracked: bool) -> torch.Tensor:
+        options: dict[str, Any] = {"device": request.device, "requires_grad": tracked}
+        return torch.empty_strided(shape, strides, dtype=dtype, **options)
+
+    tensors = [described and blank(*described) for described in request.tensors]
+    return int(internals.fused_attention_choice(*tensors, *request.options, **request.named))
 
 
 def has_operator(name: str, module: str | None) -> bool:
     """Whether the op exists here, once the module that defines it on the client is imported."""
-    for candidate in (None, module, name.partition("::")[0]):
+    for candidate in (None, module, OpName.of(name).namespace):
         with contextlib.suppress(ImportError, NotImplementedError):
             if candidate and candidate != "__main__":
                 importlib.import_module(candidate)
@@ -56,14 +55,8 @@ def has_operator(name: str, module: str | None) -> bool:
 def find(name: str) -> Callable[..., Any]:
     if name in _OWN:
         return _OWN[name]
-    namespace, _, rest = name.partition("::")
-    packet, _, overload = rest.partition(".")
     try:
-        found = getattr(getattr(torch.ops, namespace), packet)
-        # The client asks for any overload when it has a number where the schema wants a tensor.
-        return internals.native_callable(
-            found if overload == "*" else getattr(found, overload or "default")
-        )
+        return internals.native_callable(find_op(name))
     except AttributeError:
         raise NotImplementedError(
             f"the worker, with torch {torch.__version__}, has no operator {name}. Install the "
@@ -78,6 +71,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "download": to_bytes,
     "will_overwrite": will_overwrite,
     "grow": grow,
+    "pack_recurrent_weights": internals.pack_for_cudnn,
     "forward": partial(graphs.forward, find),
     "backward": graphs.backward,
 }

@@ -74,7 +74,6 @@ def forward(
         flat[position] = flat[position].detach().requires_grad_()
     items = iter(flat)
     rebuilt = [[next(items) for _ in a] if isinstance(a, list) else next(items) for a in args]
-    _pack_recurrent_weights(name, rebuilt)
     with torch.autocast(args[0].device.type, autocast) if autocast else contextlib.nullcontext():
         outputs = list(flattened(find(name)(*rebuilt, **kwargs)))
     if not needs_grad:
@@ -83,31 +82,13 @@ def forward(
     return [*(output.detach() for output in outputs), token]
 
 
-def _pack_recurrent_weights(name: str, args: list[Any]) -> None:
-    """cuDNN wants all weights in one buffer, and warns on every call that has to make it."""
-    op, _, overload = name.removeprefix("aten::").partition(".")
-    if op not in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        return
-    at = 3 if overload == "data" else 2
-    data, state, weights, has_biases, layers, _, _, bidirectional = args[0], *args[at - 1 : at + 6]
-    if not torch.backends.cudnn.is_acceptable(data):
-        return
-    hidden = (state[1] if op == "lstm" else state).size(-1)
-    projected = state[0].size(-1) if op == "lstm" and state[0].size(-1) != hidden else 0
-    # Packing repoints its arguments, so it gets objects that nothing else uses.
-    weights = args[at] = [w if w.requires_grad else w.detach() for w in weights]
-    per_layer = (4 if has_biases else 2) + bool(projected)
-    with torch.no_grad():
-        shape = per_layer, data.size(-1), hidden, projected, layers, False, bidirectional
-        internals.pack_for_cudnn(op.upper(), weights, *shape)
-
-
 def backward(
     token: torch.Tensor,
     gradients: list[Any],
     keep_graph: bool,
     expected: tuple[Any, ...],
     tracked: tuple[int, ...] | None,
+    _op: str | None,
 ) -> list[Any]:
     """The gradient of each leaf. `expected` is true for those that the client counts on.
 

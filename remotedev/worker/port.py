@@ -3,26 +3,17 @@
 import contextlib
 import math
 import os
-import select
 import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..protocol.exchange import Exchange
-from ..protocol.frames import (
-    BadFrame,
-    Buffer,
-    Frame,
-    FrameReader,
-    Kind,
-    becomes_ready,
-    from_json,
-    to_json,
-)
-from .supervisor import Output
+from ..protocol.framing import encode, new_reader
+from ..wire.frames import BadFrame, Buffer, Frame, Kind, to_json
+from ..wire.messages import ErrorReport, Event, Fatal, Interrupt, Notice, Reply, parse
 
 T = TypeVar("T")
 
@@ -31,58 +22,67 @@ class LinkEnded(BaseException):
     """The client is gone. Not an Exception, so that no op's handler takes it for its own."""
 
 
+class Source(Protocol):
+    def wait_readable(self, timeout: float | None) -> bool: ...
+
+    def read_into(self, buffer: memoryview) -> int:
+        """Raises EOFError at the end of the stream."""
+
+
 class Port:
-    def __init__(self, source: int, output: Output, route: int, spin_seconds: float) -> None:
-        self._spin_seconds = spin_seconds
-        self.exchange = Exchange(route, self.send, self._read)
+    def __init__(self, source: Source, write: Callable[[list[Buffer]], object], route: int) -> None:
+        self.exchange = Exchange(route, self._notify, self._read)
         self._source = source
-        self._poller = select.poll()
-        self._poller.register(source, select.POLLIN)
-        self._output = output
-        self._reader = FrameReader(greeted=True)
+        self._write = write
+        self._reader = new_reader(greeted=True)
         self._reading = threading.Lock()
         self._batches: deque[Frame] = deque()
         self._running_ticket: int | None = None
         self._cancelled: deque[int] = deque(maxlen=64)
         self._senders: set[int] = set()
         self._main = threading.get_ident()
+
+    def watch_for_interrupts(self) -> None:
         signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # A launcher may pass that on.
         threading.Thread(target=self._watch, daemon=True).start()
 
     def next_batch(self) -> Frame:
         while not self._batches:
-            becomes_ready(self._poller, self._spin_seconds)
             self._read()
         return self._batches.popleft()
 
-    def send(self, kind: int, meta: bytes, blob: Buffer = b"", route: int = 0) -> None:
+    def _send(self, kind: int, meta: bytes, blob: Buffer = b"", route: int = 0) -> None:
         thread = threading.get_ident()
         if thread in self._senders:  # A finalizer printed inside a send, which holds the token.
             os.write(2, meta + b"\n")
             return
         self._senders.add(thread)
         try:
-            self._output.send(kind, meta, blob, route)
+            self._write(encode(kind, meta, blob, route))
         except OSError:
             raise LinkEnded from None
         finally:
             self._senders.remove(thread)
 
-    def event(self, *fields: object) -> None:
-        self.send(Kind.EVENT, to_json(fields))
+    def announce(self, event: Event) -> None:
+        self._send(Kind.EVENT, event.as_json())
+
+    def _notify(self, notice: Notice, blob: Buffer, route: int) -> None:
+        self._send(Kind.NOTICE, notice.as_json(), blob, route)
 
     def reply(self, ticket: int, value: Any, blob: Buffer = b"") -> None:
         if type(value) is int or (type(value) is float and math.isfinite(value)):
             meta = b"[%d,null,%r]" % (ticket, value)  # As from item(), in a fifth of the time.
         else:
-            meta = to_json([ticket, None, value])
-        self.send(Kind.REPLY, meta, blob)
+            meta = to_json(Reply(ticket, None, value))
+        self._send(Kind.REPLY, meta, blob)
 
-    def reply_error(self, ticket: int, error: dict[str, Any]) -> None:
-        self.send(Kind.REPLY, to_json([ticket, error, None]))
+    def reply_error(self, ticket: int, error: ErrorReport) -> None:
+        self._send(Kind.REPLY, to_json(Reply(ticket, error, None)))
 
     def give_up(self, reason: str) -> LinkEnded:
-        self.event("fatal", reason)
+        self.announce(Fatal(reason))
         return LinkEnded()
 
     def interruptibly(self, ticket: int, action: Callable[[], T]) -> T:
@@ -99,24 +99,18 @@ class Port:
 
     def _read(self) -> None:
         try:
-            count = os.readv(self._source, [self._reader.space()])
-            frames = self._reader.advance(count)
-        except BlockingIOError:
-            select.select([self._source], [], [])
-            return
-        except OSError:
+            self._source.wait_readable(None)
+            for frame in self._reader.advance(self._source.read_into(self._reader.space())):
+                if frame.kind == Kind.BATCH:
+                    self._batches.append(frame)
+                elif isinstance(notice := parse(Notice, frame.meta), Interrupt):
+                    self._cancelled.append(notice.ticket)
+                else:
+                    self.exchange.accept(notice, frame.blob)
+        except (EOFError, OSError):
             raise LinkEnded from None
         except BadFrame as error:
             raise self.give_up(f"the link damaged what the client sent: {error}") from None
-        if not count:
-            raise LinkEnded
-        for frame in frames:
-            if frame.kind == Kind.BATCH:
-                self._batches.append(frame)
-            elif frame.kind == Kind.INTERRUPT:
-                self._cancelled.append(from_json(frame.meta))
-            else:
-                self.exchange.accept(frame)
 
     def _watch(self) -> None:
         # Reading ahead only during a long call spares every other command a thread hand-off.
@@ -126,7 +120,7 @@ class Port:
             if self._running_ticket is not None and self._reading.acquire(blocking=False):
                 try:
                     with contextlib.suppress(LinkEnded):
-                        while self._running_ticket and select.select([self._source], [], [], 0)[0]:
+                        while self._running_ticket and self._source.wait_readable(0):
                             self._read()
                 finally:
                     self._reading.release()

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from ..protocol import internals
-from ..protocol.tensors import disassemble, has_parts, is_wrapper, layout_of
+from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, is_wrapper, layout_of
 from ..protocol.values import Encoder, NotPlain, class_name
+from ..wire import messages
 from .store import Store
+from .templates import Runner, flattened
 
 
 class _Cycle(Exception):
@@ -44,12 +46,13 @@ def methods_of(value: object) -> list[str]:
 class Results(Encoder):
     """Encodes one reply. It stays in the store, under the ticket, until the client drops that."""
 
-    def __init__(self, store: Store, inputs: list[Any], *, exposed: bool) -> None:
+    def __init__(self, store: Store, inputs: list[Any], op_device: str | None = None) -> None:
+        """An op's results count as on `op_device`, even those that its kernel left on the host."""
         super().__init__()
         self.tensors: list[torch.Tensor] = []
         self._store = store
         self.records_history = False
-        self._exposed = exposed
+        self._op_device = op_device
         self._inputs = inputs
         self._input_index: dict[int, int] | None = None
         self._tensor_index: dict[int, int] = {}
@@ -60,13 +63,18 @@ class Results(Encoder):
         self._objects: list[Any] = []
         self.known: dict[int, int] = {}  # Handles of storages that are not exposed, by identity.
 
-    def message(self, value: Any, **more: Any) -> dict[str, Any]:
-        return {"value": value, "tensors": self._described, "storages": self._storages, **more}
+    def message(self, value: Any, moved: list[Any]) -> messages.Results:
+        return {
+            "value": value,
+            "tensors": self._described,
+            "storages": self._storages,
+            "moved": moved,
+        }
 
     def bind(self, storages: list[tuple[int, int]], objects: list[tuple[int, int]]) -> None:
         for index, handle in storages:
             self._store.adopt(handle, self._storage_owners[index])
-            if self._exposed:
+            if not self._op_device:  # Python code made it, and may hand it back again.
                 self._store.expose(handle)
             self._storages[index][0] = handle
         for index, handle in objects:
@@ -141,7 +149,7 @@ class Results(Encoder):
         if identity not in self._storage_index:
             self._storage_index[identity] = len(self._storages)
             handle = self.known.get(identity) or self._store.handle_of(storage)
-            self._storages.append([handle, storage.nbytes(), str(tensor.device)])
+            self._storages.append([handle, storage.nbytes(), self._op_device or str(tensor.device)])
             self._storage_owners.append(tensor.detach())
         return [
             self._storage_index[identity],
@@ -152,6 +160,34 @@ class Results(Encoder):
             tensor.is_conj(),
             tensor.is_neg(),
         ]
+
+
+def run_and_describe(store: Store, runner: Runner, command: messages.Op) -> tuple[Any, ...]:
+    """Run an op that the client waits for. Returns its reply's value, and perhaps a blob."""
+    args, kwargs = runner.arguments(command)
+    written = runner.written(args, kwargs) if runner.template.written else []
+    before = [placement(tensor) for tensor in written]
+    value = runner.function(*args, **kwargs)
+    if not written:
+        if type(value) in (bool, int, float):
+            return (value,)
+        if type(value) is bytearray:
+            return None, value
+    if any(torch.is_tensor(item) and not is_describable(item) for item in flattened(value)):
+        raise NotImplementedError(
+            "remote devices do not support quantized or mkldnn tensors. Use them in dev.run()."
+        )
+    results = store.table[command[-1]] = Results(store, written, runner.template.device)
+    for position, _, _ in runner.tensors:
+        handle = command[position] & HANDLE_MASK
+        if (base := store.table[handle][1]) is not None:
+            results.known[internals.storage_identity(base.untyped_storage())] = handle
+    moved = [
+        [index, results.add_tensor(tensor)]
+        for index, tensor in enumerate(written)
+        if placement(tensor) != before[index]
+    ]
+    return results.message(results.encode(value), moved), results.blob
 
 
 def _with_history(value: Any, depth: int) -> Iterator[torch.Tensor]:

@@ -6,6 +6,7 @@ import faulthandler
 import io
 import os
 import platform
+import select
 import socket
 import sys
 import warnings
@@ -13,14 +14,31 @@ from typing import Any
 
 import torch
 
+from .. import pipes
 from ..protocol.internals import torch_version_problem
 from ..protocol.values import class_name
+from ..wire.messages import Hello, Printed, Unfit, Warned
 from . import devices
 from .executor import Executor
+from .host.output import Output
 from .port import LinkEnded, Port
-from .supervisor import Output
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class _Pipe:
+    def __init__(self, descriptor: int, spin_seconds: float) -> None:
+        self._descriptor = descriptor
+        self._spin_seconds = spin_seconds
+
+    def wait_readable(self, timeout: float | None) -> bool:
+        spin = self._spin_seconds if timeout is None else 0
+        return pipes.is_ready(self._descriptor, select.POLLIN, timeout, spin)
+
+    def read_into(self, buffer: memoryview) -> int:
+        if count := os.readv(self._descriptor, [buffer]):
+            return count
+        raise EOFError
 
 
 class _Forwarded(io.RawIOBase):
@@ -40,7 +58,7 @@ class _Forwarded(io.RawIOBase):
     def write(self, data: Any) -> int:
         if os.getpid() != self._pid:
             return os.write(2, data)
-        self._port.event("print", self.name, bytes(data).decode(errors="replace"))
+        self._port.announce(Printed(self.name, bytes(data).decode(errors="replace")))
         return len(data)
 
 
@@ -52,7 +70,7 @@ def _forward_output(port: Port) -> None:
 
     def show(message: object, category: type, filename: str, line: int, *_: object) -> None:
         classes = [class_name(kind) for kind in category.__mro__]
-        port.event("warning", classes, str(message), filename, line)
+        port.announce(Warned(classes, str(message), filename, line))
 
     warnings.simplefilter("always")  # The client's filters decide.
     warnings.showwarning = show  # type: ignore[assignment]
@@ -70,26 +88,30 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
+def greeting() -> Hello:
+    return Hello(
+        pid=os.getpid(),
+        host=socket.gethostname(),
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        byteorder=sys.byteorder,
+        devices=devices.available(),
+    )
+
+
 def serve(source: int, output: Output, options: dict[str, Any]) -> None:
     if problem := torch_version_problem():
-        return output.event("unfit", sys.executable, torch.__version__, problem)
+        return output.announce(Unfit(sys.executable, str(torch.__version__), problem))
     faulthandler.enable(2)
     _keep_freed_memory()
     if options["threads"]:
         torch.set_num_threads(options["threads"])
-    port = Port(source, output, options["route"], options["spin_seconds"])
+    port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
+    port.watch_for_interrupts()
     executor = Executor(port, options["route"], options["name"])
-    facts = {
-        "pid": os.getpid(),
-        "host": socket.gethostname(),
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "byteorder": sys.byteorder,
-        "devices": devices.available(),
-    }
     try:
         _forward_output(port)
-        port.event("hello", facts)
+        port.announce(greeting())
         while True:
             executor.run_batch(port.next_batch())
     except LinkEnded:

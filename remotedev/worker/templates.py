@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -10,13 +12,22 @@ import torch
 from torch import Tensor
 
 from ..protocol import internals
-from ..protocol.commands import Slot, Template
-from ..protocol.tensors import HANDLE_MASK, Layout, assemble, from_bytes, is_dense
+from ..protocol.templates import Slot, Template
+from ..protocol.tensors import (
+    HANDLE_MASK,
+    Layout,
+    assemble,
+    extent,
+    from_bytes,
+    has_parts,
+    is_dense,
+    layout_of,
+)
+from ..wire.messages import Op
 from .failures import Effects
-from .store import Opaque, Store, interned
+from .store import Opaque, Store, alias, interned
 
-Command = tuple[Any, ...]
-Getter = Callable[[Command], Any]
+Getter = Callable[[Op], Any]
 
 
 def flattened(value: Any) -> list[Any]:
@@ -34,8 +45,10 @@ def flattened(value: Any) -> list[Any]:
 class Runner:
     def __init__(self, template: Template, function: Callable[..., Any], store: Store) -> None:
         self.template = template
-        self.function = function
         self.device = torch.device(template.device)
+        self.function = function
+        if template.autocast:
+            self.function = partial(_autocasting, self.device.type, template.autocast, function)
         self.waits = template.outputs is None
         self.is_read = template.op in ("aten::_local_scalar_dense", "download")
         self.tensors: list[tuple[int, Layout, bool]] = []  # Position in a command, and if written.
@@ -56,6 +69,7 @@ class Runner:
         ]
         # An ATen op aliases the same way on every call, so one check clears it for good.
         self._may_alias = True
+        self._may_resize = bool(template.written)
         self._is_aten = str(template.op).startswith("aten::")
 
     def _getter(self, slot: tuple[int, Any], written: bool) -> Getter:
@@ -80,13 +94,13 @@ class Runner:
         if written and self.waits:  # The op may resize it, so it gets an object of its own.
             return lambda command: view(command[position], layout).detach()
 
-        def tensor(command: Command) -> Any:
+        def tensor(command: Op) -> Any:
             entry = table.get(command[position])
             return entry[1] if entry and entry[0] is layout else view(command[position], layout)
 
         return tensor
 
-    def arguments(self, command: Command) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, command: Op) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self._args.copy(), self._kwargs
         for index, getter in self._arg_getters:
             args[index] = getter(command)
@@ -94,9 +108,18 @@ class Runner:
             kwargs = kwargs | {name: getter(command) for name, getter in self._kwarg_getters}
         return args, kwargs
 
-    def run(self, command: Command) -> None:
+    def written(self, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        chosen = [
+            args[key] if isinstance(key, int) else kwargs[key] for key in self.template.written
+        ]
+        return [tensor for tensor in flattened(chosen) if tensor is not None]
+
+    def run(self, command: Op) -> None:
         args, kwargs = self.arguments(command)
-        result = self.function(*args, **kwargs) if kwargs else self.function(*args)
+        if self._may_resize:
+            result = self._call_and_compare(args, kwargs)
+        else:
+            result = self.function(*args, **kwargs) if kwargs else self.function(*args)
         if not self._outputs:
             return
         results = [result] if type(result) is Tensor else flattened(result)
@@ -110,48 +133,54 @@ class Runner:
                 and tensor.dtype is layout[0]
                 and tensor.shape == layout[1]
                 and tensor.stride() == layout[2]
-                and not (opaque and tensor.device != self.device)
             ):
                 self._table[command[position]] = layout, tensor
             else:
                 self._table[command[position]] = self._conform(tensor, layout, opaque)
 
+    def _call_and_compare(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Refuse an op that resizes an argument, which the client would not see."""
+        written = [tensor for tensor in self.written(args, kwargs) if not has_parts(tensor)]
+        before = [tensor.detach() for tensor in written]
+        result = self.function(*args, **kwargs)
+        resized = [(x, old) for x, old in zip(written, before, strict=True) if x.shape != old.shape]
+        if resized:
+            got, expected = (f"an argument of {list(x.shape)}" for x in resized[0])
+            for tensor, old in resized:
+                tensor.data = old
+            raise RuntimeError(self._mismatch(got, expected))
+        self._may_resize = False
+        return result
+
     def _separate(self, results: list[Any], arguments: list[Any]) -> None:
-        """Give each output a storage of its own, starting at its first element."""
-        seen = {
-            internals.storage_identity(value.untyped_storage())
+        """Give each output a storage of its own, starting at its first element.
+
+        One that the kernel left on the host, such as attention's seed, must stay there.
+        """
+        taken = {
+            internals.storage_identity(value.untyped_storage()): [range(sys.maxsize)]
             for value in flattened(arguments)
             if isinstance(value, torch.Tensor) and value.layout is torch.strided
         }
         clean = self._is_aten
-        for index, _, _, opaque in self._outputs:
-            tensor = results[index]
-            if tensor is None or (opaque and tensor.device != self.device):
-                clean = False
-                continue
-            if tensor.layout is not torch.strided:
-                raise RuntimeError(self._mismatch(f"a {tensor.layout} tensor", "a dense one"))
-            identity = internals.storage_identity(tensor.untyped_storage())
-            lazy = tensor.is_conj() or tensor.is_neg()
-            if identity in seen or lazy or tensor.storage_offset() or tensor.device != self.device:
-                results[index], clean = tensor.to(self.device, copy=True), False
-            seen.add(identity)
+        for index, *_ in self._outputs:
+            if (tensor := results[index]) is not None:
+                if tensor.layout is not torch.strided:
+                    raise RuntimeError(self._mismatch(f"a {tensor.layout} tensor", "a dense one"))
+                results[index] = _on_its_own(tensor, taken)
+            clean = clean and tensor is not None and results[index] is tensor
         self._may_alias = not clean
 
     def _conform(self, tensor: Any, layout: Layout, opaque: bool) -> tuple[Layout, Any]:
         dtype, shape, strides = layout[:3]
-        if tensor is None or (tensor.dtype, tensor.shape, tensor.device) != (
-            dtype,
-            shape,
-            self.device,
-        ):
+        if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
             if opaque:
                 return Opaque((layout, tensor))
             got = None if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
             raise RuntimeError(self._mismatch(got, f"{dtype} {list(shape)}"))
         if all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
             return layout, tensor.as_strided(shape, strides)
-        copy = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
         return layout, copy.copy_(tensor)
 
     def _mismatch(self, got: object, expected: str) -> str:
@@ -160,7 +189,7 @@ class Runner:
             "version at both ends, or call the op inside dev.run(), and please report this."
         )
 
-    def effects(self, command: Command) -> Effects:
+    def effects(self, command: Op) -> Effects:
         reads, writes, replaces = [], [], []
         for position, layout, written in self.tensors:
             handle = command[position] & HANDLE_MASK
@@ -171,7 +200,36 @@ class Runner:
             else:
                 reads.append(handle)
         creates = [(command[position], layout) for _, position, layout, _ in self._outputs]
-        return Effects(reads, writes, replaces, creates, self.device, self.template.op == "upload")
+        return Effects(reads, writes, replaces, creates, self.device)
+
+
+def _autocasting(
+    kind: str, dtype: torch.dtype, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`torch.autocast` would cost more than most ops."""
+    earlier = torch.get_autocast_dtype(kind)
+    try:
+        torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_enabled(kind, True)
+        return function(*args, **kwargs)
+    finally:
+        torch.set_autocast_enabled(kind, False)
+        torch.set_autocast_dtype(kind, earlier)
+
+
+def _on_its_own(tensor: Tensor, taken: dict[int, list[range]]) -> Tensor:
+    """`taken` holds, by storage, the bytes that other tensors have."""
+    storage, layout = tensor.untyped_storage(), layout_of(tensor)
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    span = range(start, start + extent(layout))
+    others = taken.setdefault(internals.storage_identity(storage), [])
+    if any(layout[3:]) or any(o.start < span.stop and span.start < o.stop for o in others):
+        return tensor.clone()
+    others.append(span)
+    if not start and len(others) == 1:
+        return tensor
+    # Such as cuDNN's gradients, which lie side by side in one buffer.
+    return alias(storage[span.start : span.stop], 0, layout) if span else tensor.clone()
 
 
 def covers(store: Store, handle: int, layout: Layout) -> bool:

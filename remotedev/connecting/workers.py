@@ -1,0 +1,270 @@
+"""Opens workers, finds them by name, and ends them with the program."""
+
+import atexit
+import os
+import shlex
+import sys
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import ConnectError, RemoteError
+from ..install.registration import register
+from ..kernels.optimizers import drop_failed_gradients
+from ..links import bootstrap, launchers, ssh
+from ..links.base import Link
+from ..links.process import ProcessLink
+from ..links.rpc import link as rpc
+from ..ops import settings
+from ..protocol.internals import torch_version_problem
+from ..session.session import Session
+from ..tensors import targets
+from . import notebooks, specs
+
+_TIMEOUT = 60.0
+_HEARTBEAT = 30.0
+
+_workers: dict[str, "Worker"] = {}
+_opening: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+
+
+class Worker:
+    """A worker process, made by `spawn` or `connect`. Leaving a `with` block closes it."""
+
+    def __init__(self, session: Session, origin: tuple[Any, ...], env: dict[str, str]) -> None:
+        self._session = session
+        self._origin = origin
+        self._env = env
+
+    @property
+    def name(self) -> str:
+        return self._session.name
+
+    @property
+    def pid(self) -> int:
+        """The id of the process that runs torch, on its own machine."""
+        return self._session.facts.pid
+
+    @property
+    def devices(self) -> list[str]:
+        """Its own names for its devices, such as `["cpu", "cuda:0"]`."""
+        return list(self._session.facts.devices)
+
+    def close(self) -> None:
+        """End the worker, and with it its tensors. Closing again does nothing."""
+        self._session.close(
+            f"worker {self.name!r} was closed, and its tensors are gone. Copy results to the CPU "
+            "before closing a worker, and start it again to make new ones."
+        )
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = ", ended" if self._session.ended else ""
+        where = self._session.link.description
+        return f"<Worker {self.name!r} ({where}), pid {self.pid}, {self.devices}{state}>"
+
+
+def spawn(name: str, *, threads: int | None = None, env: Mapping[str, str] | None = None) -> Worker:
+    """Start a private worker on this machine, or return the one that this already started."""
+    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    command = [sys.executable, *bootstrap.PYTHON_ARGUMENTS]
+    env = _variables(env)
+    link = ProcessLink(command, "spawned", path=path, environment=os.environ | env)
+    return _open(specs.check_name(name), ("spawn",), env, lambda: link, threads)
+
+
+def connect(
+    name: str,
+    target: str | Sequence[str],
+    *,
+    python: str = "python3",
+    threads: int | None = None,
+    timeout: float = _TIMEOUT,
+    heartbeat: float = _HEARTBEAT,
+    ssh_options: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> Worker:
+    """Start a worker through an `ssh://` URL, or through a launcher's argument list.
+
+    `timeout` bounds the start, and `heartbeat` the time to notice a frozen worker, in seconds.
+    `env` holds variables for the worker.
+    """
+    name, python, env = specs.check_name(name), os.fspath(python), _variables(env)
+    if not (timeout > 0 and heartbeat > 0):
+        raise ValueError("timeout and heartbeat are seconds, and must be above zero")
+    if isinstance(target, str):
+        if not target.strip().lower().startswith("ssh://"):
+            raise ValueError(
+                f'{target!r} is not a target. Pass a URL like "ssh://{target.strip() or "host"}", '
+                'or a launcher as a list, like ["srun", "--gres=gpu:1"].'
+            )
+        address = ssh.parse(target.strip())
+        python = address.python or python
+        env = _variables(env | address.env)
+        command = ssh.command(address, python, ssh_options, timeout)
+        link: Link = ProcessLink(
+            command,
+            f"ssh://{address.name}",
+            keep_terminal=_has_terminal(),
+            restart_line=bootstrap.restart_line(bootstrap.PYTHON_ARGUMENTS, env),
+        )
+        origin: tuple[Any, ...] = "ssh", address.name, python
+    else:
+        if ssh_options:
+            raise ValueError("ssh_options needs an ssh:// target. Put them in the launcher's list.")
+        link = _launcher_link(list(map(os.fspath, target)), python, env)
+        origin = "launcher", *target, python
+    return _open(name, origin, env, lambda: link, threads, timeout, heartbeat)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _variables(env: Mapping[str, Any] | None) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise TypeError(f'env is a mapping, such as {{"CUDA_VISIBLE_DEVICES": "1"}}, not {env!r}')
+    variables = {}
+    for name, value in (env or {}).items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ValueError(f"{name!r} cannot name a variable. Use a word with no '=' in it.")
+        if not isinstance(value, (str, int, os.PathLike)) or "\0" in str(value):
+            raise ValueError(f"the value of {name} in env must be text, not {value!r}")
+        variables[name] = str(value)
+    return variables
+
+
+def _launcher_link(launcher: list[str], python: str, env: dict[str, str]) -> Link:
+    return ProcessLink(
+        launchers.command(launcher, python),
+        shlex.join(launcher or [python]),
+        environment={"SLURM_UNBUFFEREDIO": "1", **os.environ},
+        keep_terminal=launchers.shells_in(launcher) > 0 and _has_terminal(),
+        restart_line=bootstrap.restart_line(bootstrap.SHELL_PROOF_ARGUMENTS, env),
+    )
+
+
+def _open(
+    name: str,
+    origin: tuple[Any, ...],
+    env: dict[str, str],
+    make_link: Callable[[], Link],
+    threads: int | None = None,
+    timeout: float = _TIMEOUT,
+    heartbeat: float = _HEARTBEAT,
+) -> Worker:
+    if problem := torch_version_problem():
+        raise RemoteError(problem)
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise ValueError(f"threads must be a positive whole number, not {threads!r}")
+    with _opening[name]:
+        if (earlier := _workers.get(name)) and earlier._session.is_alive():
+            if earlier._origin == origin and env.items() <= earlier._env.items():
+                return earlier
+            raise ConnectError(
+                f"the name {name!r} is taken by {earlier!r}, which has another target, Python or "
+                "env. Close that, or choose another name."
+            )
+        session = Session(
+            name,
+            make_link(),
+            threads=threads,
+            timeout=timeout,
+            heartbeat=heartbeat,
+            on_end=targets.announce_devices,
+            on_late_error=drop_failed_gradients,
+        )
+        _warn_of_versions(session)
+        _take_over_devices(session)
+        notebooks.watch(open_sessions)
+        _workers[name] = worker = Worker(session, origin, env)
+        return worker
+
+
+def _take_over_devices(session: Session) -> None:
+    """The devices of an earlier worker of this name now mean this one's."""
+    for target in targets.table[:]:
+        if target.session.name == session.name and str(target.device) in session.facts.devices:
+            targets.target_for(session, target.device)
+            settings.introduce(session)
+
+
+def _warn_of_versions(session: Session) -> None:
+    theirs = session.facts.torch
+    if theirs.split(".")[:2] != torch.__version__.split(".")[:2]:
+        warnings.warn(
+            f"worker {session.name!r} has torch {theirs}, and this program has torch "
+            f"{torch.__version__}. An op that differs between them will raise an error.",
+            stacklevel=4,
+        )
+
+
+def open_sessions() -> list[Session]:
+    sessions = (worker._session for worker in list(_workers.values()))
+    return [session for session in sessions if not session.ended]
+
+
+def session_for(spec: specs.Spec) -> Session:
+    """A worker that this process opened, else a peer of its RPC world."""
+    name, worker = spec.worker, _workers.get(spec.worker)
+    if spec.address:
+        python = spec.address.python
+        if worker and worker._origin[:2] == ("ssh", name) and worker._session.is_alive():
+            python = python or worker._origin[2]
+        return connect(
+            name, f"ssh://{name}", python=python or "python3", env=spec.address.env
+        )._session
+    if worker and worker._session.is_alive():
+        return worker._session
+    peers = rpc.peers()
+    name = next((peer for peer, rank in peers.items() if f"rank:{rank}" == name), name)
+    if name in peers:
+        register()  # One of its patches ends these workers in time for RPC's shutdown.
+        return _open(
+            name, ("rpc",), {}, lambda: rpc.RpcLink(name, _TIMEOUT, _close_rpc_workers)
+        )._session
+    if worker:
+        worker._session.check()
+    known = {session.name: session.link.description for session in open_sessions()}
+    known |= {peer: f"RPC rank {rank}" for peer, rank in sorted(peers.items())}
+    listed = ", ".join(f"{each} ({where})" for each, where in known.items()) or "none"
+    raise ConnectError(
+        f"no worker is named {name!r}. Known: {listed}.\n"
+        f'Start one with remotedev.spawn("{name}") or remotedev.connect("{name}", "ssh://host"), '
+        "or join its RPC world with torch.distributed.rpc.init_rpc first."
+    )
+
+
+def _close_rpc_workers() -> None:
+    for worker in list(_workers.values()):
+        if worker._origin == ("rpc",):
+            worker.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    for worker in list(_workers.values()):
+        worker.close()
+
+
+def _after_fork() -> None:
+    for worker in _workers.values():
+        worker._session.disown()
+    _workers.clear()
+    _opening.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Many ops as one command."""

@@ -1,0 +1,1 @@
+"""All that changes torch: registration, the table of patches and `torch.remote`."""

@@ -1,0 +1,166 @@
+"""Registers the "remote" device type with torch, once, when the first device is made."""
+
+import copyreg
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import internals
+from ..backend.generators import reduce_generator
+from ..errors import RemoteError
+from ..internals import has_kernel
+from ..kernels import attention, autocast, composites, copies, custom_ops, memory
+from ..native.choice import core
+from ..ops import dispatch, tables
+from ..protocol.internals import torch_version_problem
+from ..protocol.names import OpName
+from ..session.interrupts import uninterrupted
+from ..tensors import sparse
+from . import device_module, patches, services
+
+_DENSE = "PrivateUse1"
+_AUTOGRAD = "AutogradPrivateUse1"
+_AUTOCAST = "AutocastPrivateUse1"
+
+_lock = threading.Lock()
+_libraries: dict[str, torch.library.Library] = {}
+_registered = False
+
+
+def register() -> None:
+    with _lock:
+        if problem := torch_version_problem():
+            raise RemoteError(problem)
+        if _registered:
+            return
+        if (taken := internals.backend_name()) != "privateuseone":
+            raise RemoteError(
+                f"torch has room for one extra device type, and {taken!r} has it. "
+                "Use remotedev in a process that does not load that backend."
+            )
+        core()  # Ctrl-C may end its build, but not what follows.
+        uninterrupted(_register)
+
+
+def _register() -> None:
+    global _registered
+    _registered = True
+    core().install(device_module, services)
+    _register_dense()
+    _register_composites()
+    _register_containers()
+    _register_autocast()
+    for definition in list(internals.custom_op_definitions.values()):
+        custom_ops.route(definition)
+    patches.apply()
+    copyreg.pickle(internals.NativeGenerator, reduce_generator)
+
+
+def _library(namespace: str) -> torch.library.Library:
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
+
+
+def _install(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+    internals.install_kernel(_library(OpName.of(name).namespace), name, key, kernel, with_keyset)
+
+
+def _borrow(name: str, source: str, key: str) -> None:
+    _install(name, key, torch.library.get_kernel(f"aten::{name}", source).call_boxed, True)
+
+
+def _runs_on_client(name: str, implicit: set[str], on_cpu: set[str]) -> bool:
+    """Whether torch's own kernel suits us: it is a view, or made of ops that reach the worker."""
+    _, base, overload = OpName.of(name)
+    if base in tables.LEFT_TO_TORCH or (name in implicit and name not in on_cpu):
+        return True
+    if name in on_cpu:
+        return False
+    if base in tables.METADATA_IN_PLACE:
+        return True
+    schema = internals.find_schema(f"aten::{base}", overload)
+    if any(result.alias_info and not result.alias_info.is_write for result in schema.returns):
+        return True
+    # Ops like zeros_like can change device, and do not read their input's values.
+    follows = base.endswith("_like") or base.startswith(("new_", "sparse_compressed_tensor"))
+    return follows and "out" not in overload
+
+
+def _register_dense() -> None:
+    special: dict[str, Callable[..., Any]] = {
+        "copy_": copies.copy_,
+        "_to_copy": copies.to_copy,
+        "_foreach_copy_": copies.foreach_copy_,
+        "resize_": memory.resize_,
+        "set_": memory.set_empty,
+        "set_.source_Storage_storage_offset": memory.set_storage,
+        "_efficientzerotensor": dispatch.generic("aten::zeros"),
+        "scalar_tensor": memory.scalar_tensor,
+        "record_stream": lambda *_: None,  # Each worker has one stream.
+        **{name: memory.indexing(name) for name in tables.INDEXING},
+    }
+    for name, formula in composites.CELLS.items():
+        special[name] = composites.unless_on_cuda(
+            dispatch.generic(f"aten::{name}"), formula, first=0
+        )
+    for name, kernel in special.items():
+        _install(name, _DENSE, kernel)
+    for name in tables.BORROWED_FROM_CPU:
+        _borrow(name, "CPU", _DENSE)
+    done = {f"aten::{name}" for name in (*special, *tables.BORROWED_FROM_CPU)}
+    implicit = set(internals.ops_with_kernel("CompositeImplicitAutograd"))
+    on_cpu = set(internals.ops_with_kernel("CPU"))
+    for name in internals.all_op_names():
+        if name.startswith("aten::") and name not in done:
+            if not _runs_on_client(name, implicit, on_cpu):
+                _install(name, _DENSE, dispatch.kernel_for(name))
+    internals.hide_from_dynamo(dispatch.fallback)
+    for key in (_DENSE, *sparse.KEYS):
+        _library("_").fallback(dispatch.fallback, key)
+    _library("_").fallback(memory.unsupported("quantized tensors"), "QuantizedPrivateUse1")
+
+
+def _register_composites() -> None:
+    whole: dict[str, Callable[..., Any]] = {
+        attention.NAME: attention.attention,
+        "dropout": composites.dropout,
+        "_has_compatible_shallow_copy_type": memory.can_swap_data,
+        **{name: composites.widening_softmax(name) for name in ("softmax.int", "log_softmax.int")},
+        **{name: composites.recurrent(name) for name in composites.RECURRENT},
+        **{name: composites.device_specific(name) for name in composites.DEVICE_SPECIFIC},
+    }
+    for name in filter(
+        tables.READING_POINTERS.match, internals.ops_with_kernel("CompositeImplicitAutograd")
+    ):
+        whole[name] = memory.unsupported(f"ops that read memory directly, such as {name}")
+    for name, kernel in whole.items():
+        _install(name, _AUTOGRAD, kernel)
+        _install(name, _DENSE, kernel)  # Inference mode skips the autograd key.
+    for name, formula in composites.CELLS.items():
+        fused = torch.library.get_kernel(f"aten::{name}", _AUTOGRAD).call_boxed
+        _install(name, _AUTOGRAD, composites.unless_on_cuda(fused, formula, first=1), True)
+
+
+def _register_containers() -> None:
+    for key, (twin, borrowed) in sparse.KEYS.items():
+        for name in borrowed:
+            if has_kernel(f"aten::{name}", twin):
+                _install(name, key, sparse.borrowed(name, twin), True)
+        special: dict[str, Callable[..., Any]] = {"copy_": copies.copy_, "_to_copy": copies.to_copy}
+        for name, kernel in special.items():
+            _install(name, key, kernel)
+        for name in internals.ops_with_kernel(twin):
+            if name.startswith("aten::") and name[6:] not in (*borrowed, *special):
+                _install(name, key, dispatch.kernel_for(name))
+
+
+def _register_autocast() -> None:
+    internals.fall_through(_library("_"), _AUTOCAST)
+    for name in {
+        *internals.ops_with_kernel("AutocastCPU"),
+        *internals.ops_with_kernel("AutocastCUDA"),
+    }:
+        _install(name, _AUTOCAST, autocast.kernel_for(name), True)

@@ -1,0 +1,198 @@
+"""Replacements for parts of torch. Each takes what it replaces. Local tensors pass through."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+
+from .. import internals
+from ..errors import RemoteError
+from ..graphs import compile
+from ..kernels import autocast, composites, custom_ops, progress
+from ..links.rpc import link as rpc
+from ..native.base import is_remote
+from ..ops import settings
+from ..tensors import targets
+from ..tensors.targets import TYPE
+from . import device_module
+
+Replace = Callable[[Any], Any]
+
+
+def around(wrapper: Callable[..., Any]) -> Replace:
+    """For a function that gets the original first. Dynamo and TorchScript want plain functions."""
+
+    def replace(original: Any) -> Any:
+        @functools.wraps(original)
+        def replaced(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        return replaced
+
+    return replace
+
+
+class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        threaded = internals.is_multithreading()
+        try:
+            internals.set_multithreading(False)
+            return self.__wrapped__.run_backward(*args, **kwargs)
+        except RuntimeError as error:
+            if "opt_ready_stream" not in str(error) and "opt_parent_stream" not in str(error):
+                raise
+            raise RemoteError(
+                "torch cannot run backward on a local GPU in a process that has a remote device. "
+                'Reach that GPU through a worker: remotedev.spawn("local"), then '
+                'RemoteDevice("local/cuda:0").'
+            ) from error
+        finally:
+            internals.set_multithreading(threaded)
+
+
+@around
+def format_values(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    options = internals.print_options
+    if tensor.device.type != TYPE or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return original(tensor, *args, **kwargs)
+    tensor, edge, threshold = tensor.detach(), options.edgeitems, options.threshold
+    if tensor.numel() <= threshold:
+        return original(tensor.cpu(), *args, **kwargs)
+    corners = tensor
+    for dim in reversed(range(tensor.dim())):  # A view of both ends. One more item makes the dots.
+        if tensor.size(dim) > 2 * edge + 1:
+            ends = corners.unfold(dim, edge + 1, tensor.size(dim) - edge - 1)
+            corners = ends.movedim(-1, dim + 1)
+    shown = corners.cpu().reshape([n if n <= 2 * edge + 1 else 2 * edge + 2 for n in tensor.shape])
+    try:
+        options.threshold = 0
+        return original(shown, *args, **kwargs)
+    finally:
+        options.threshold = threshold
+
+
+@around
+def move_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return original(module, *args, **kwargs)
+    return progress.module_transfer(module, functools.partial(original, module, *args, **kwargs))
+
+
+@around
+def flatten_parameters(original: Any, layer: Any) -> None:
+    original(layer)
+    if not torch.compiler.is_compiling():
+        composites.pack_recurrent_weights(layer)
+
+
+@around
+def synchronize(original: Any, device: Any = None) -> None:
+    if device is None or isinstance(device, int) or is_remote(device):
+        return device_module.synchronize(device)
+    original(device)
+
+
+@around
+def define_custom_op(original: Any, definition: Any, *args: Any, **kwargs: Any) -> None:
+    original(definition, *args, **kwargs)
+    custom_ops.route(definition)
+
+
+@around
+def compile_on_worker(original: Any, inductor: Any, graph: Any, inputs: Any, **named: Any) -> Any:
+    values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
+    if not any(isinstance(value, torch.Tensor) and value.device.type == TYPE for value in values):
+        return original(inductor, graph, inputs, **named)
+    options = inductor.config | (named.get("config_patches") or {})
+    return compile.backend(graph, inputs, options=options | {"compiler": "inductor"})
+
+
+@around
+def offer_backend(original: Any) -> None:
+    original()
+    internals.offer_compile_backend(TYPE, compile.backend)
+
+
+@around
+def as_on_the_worker(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_remote(kwargs.get("device")):
+        kwargs["device"] = targets.resolve(kwargs["device"]).device
+    return original(*args, **kwargs)
+
+
+@around
+def clear_autocast_cache(original: Any) -> None:
+    original()
+    autocast.clear_cache()
+
+
+@around
+def close_rpc_workers(original: Any, *args: Any, **kwargs: Any) -> Any:
+    rpc.before_shutdown()
+    return original(*args, **kwargs)
+
+
+@around
+def refuse_export(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensor, torch.Tensor) and tensor.device.type == TYPE:
+        raise BufferError(
+            "a remote tensor has no memory here to share through DLPack. "
+            "Export tensor.cpu(), or do it inside dev.run()."
+        )
+    return original(tensor, *args, **kwargs)
+
+
+@around
+def refuse_sharing(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
+    if storage.device.type == TYPE:
+        raise RemoteError(
+            "a remote tensor cannot be sent to another process: each worker serves one process. "
+            "Send tensor.cpu(), and let the other process make a RemoteDevice of its own."
+        )
+    return original(storage, *args, **kwargs)
+
+
+@around
+def swap_bytes(original: Any, storage: Any, *args: Any) -> None:
+    if storage.device.type != TYPE:
+        original(storage, *args)
+    else:
+        original(copy := storage.cpu(), *args)
+        storage.copy_(copy)
+
+
+# TorchScript compiles these three, so they have real signatures and no wrapping.
+
+
+def autocast_init(original: Any) -> Any:
+    def __init__(
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        cache_enabled: Any = None,
+    ) -> None:
+        if device_type == TYPE and dtype is None and not torch.is_autocast_enabled(TYPE):
+            dtype = autocast.default_dtype() if targets.table else None
+        original(self, device_type, dtype, enabled, cache_enabled)
+        self.meant_for_cuda = device_type == "cuda" and enabled
+
+    return __init__
+
+
+def autocast_enter(original: Any) -> Any:
+    def __enter__(self: Any) -> Any:
+        settings.thread.cuda_autocasts += getattr(self, "meant_for_cuda", False)
+        return original(self)
+
+    return __enter__
+
+
+def autocast_exit(original: Any) -> Any:
+    def __exit__(self: Any, *details: Any) -> Any:
+        settings.thread.cuda_autocasts -= getattr(self, "meant_for_cuda", False)
+        return original(self, *details)
+
+    return __exit__

@@ -1,0 +1,177 @@
+"""The private names of torch that the client uses. `install.patches` has those it replaces."""
+
+import contextlib
+import ctypes
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import backend_registration
+
+from .protocol.internals import private
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+from_dlpack = private("torch._C._from_dlpack")
+to_dlpack = private("torch._C._to_dlpack")
+tensor_identity = private("torch._C.TensorBase._cdata").__get__
+NativeGenerator = private("torch._C.Generator")
+increment_versions = private("torch._C._increment_version")
+backward_pass = private("torch._C._current_graph_task_id")
+is_view = private("torch.Tensor._is_view")
+is_excluded = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
+torch_commit = private("torch.version.git_version")
+generator_identity = private("torch._C.Generator._cdata").__get__
+all_op_names = private("torch._C._dispatch_get_all_op_names")
+has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
+ops_with_kernel = private("torch._C._dispatch_get_registrations_for_dispatch_key")
+find_schema = private("torch._C._get_schema")
+takes_numbers_as_tensors = private("torch._C._should_allow_numbers_as_tensors")
+keys_of = private("torch._C._dispatch_keys")
+transforms_active = private("torch._C._are_functorch_transforms_active")
+keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
+saved_tensor_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
+set_multithreading = private("torch._C._set_multithreading_enabled")
+is_multithreading = private("torch._C._is_multithreading_enabled")
+make_subclass = private("torch.Tensor._make_subclass")
+no_torch_function = private("torch._C._disabled_torch_function_impl")
+custom_op_definitions = private("torch._library.custom_ops.OPDEFS")
+set_up_python_backend = private(
+    "torch.utils.backend_registration._setup_privateuseone_for_python_backend"
+)
+backend_name = private("torch._C._get_privateuse1_backend_name")
+PRIVATE_USE = private("torch._C._autograd.DeviceType.PrivateUse1")
+Key = private("torch._C.DispatchKey")
+KeySet = private("torch._C.DispatchKeySet")
+ExcludeKeys = private("torch._C._ExcludeDispatchKeyGuard")
+FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor")
+FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode")
+DATA_DEPENDENT = (
+    private("torch._subclasses.fake_tensor.DynamicOutputShapeException"),
+    private("torch._subclasses.fake_tensor.DataDependentOutputException"),
+)
+print_options = private("torch._tensor_str.PRINT_OPTS")
+to_copy = private("torch.ops.aten._to_copy.default")
+flash_on_cpu = private("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default")
+flash_attention = private("torch.ops.aten._scaled_dot_product_flash_attention.default")
+efficient_attention = private("torch.ops.aten._scaled_dot_product_efficient_attention.default")
+cudnn_attention = private("torch.ops.aten._scaled_dot_product_cudnn_attention.default")
+
+_set_grad_enabled = private("torch._C._set_grad_enabled")
+NoTorchFunction = private("torch._C.DisableTorchFunction")
+_frames = private("torch._C._dynamo.eval_frame")
+_FrameAction = private("torch._C._dynamo.eval_frame._FrameAction")
+_FrameExecStrategy = private("torch._C._dynamo.eval_frame._FrameExecStrategy")
+_forward_ad = private("torch.autograd.forward_ad")
+private("torch.autograd.forward_ad._current_level")
+
+schema_of = operator.attrgetter("_schema")
+hooks_of = operator.attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+
+
+def call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that `op` has for one dispatch key."""
+    return op._op_dk(key, *args, **kwargs)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Under torch.compile, Dynamo would otherwise trace into a kernel that an eager op calls."""
+    skip = _FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _FrameExecStrategy(skip, skip))
+
+
+def breaks_graphs(function: F) -> F:
+    """`torch.compiler.disable`, without the seconds that it takes to import the compiler."""
+    hide_from_dynamo(function)
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="a remote call")
+    return function
+
+
+def install_kernel(library: Any, name: str, key: str, kernel: Any, with_keyset: bool) -> None:
+    if hasattr(kernel, "__code__"):
+        hide_from_dynamo(kernel)
+    # Library.impl would look every op up again, which makes registration three times slower.
+    library.m.impl(name, key, kernel, with_keyset)
+
+
+def name_device_type(name: str, module: Any) -> None:
+    backend_registration.rename_privateuse1_backend(name)
+    backend_registration.generate_methods_for_privateuse1_backend()
+    private("torch._register_device_module")(name, module)
+
+
+def with_grad_mode(enabled: bool, action: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Unlike `torch.no_grad`, no interrupt can leave this half done."""
+    earlier = torch.is_grad_enabled()
+    try:
+        _set_grad_enabled(enabled)
+        return action(*args, **kwargs)
+    finally:
+        _set_grad_enabled(earlier)
+
+
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def in_forward_ad() -> bool:
+    return bool(_forward_ad._current_level >= 0)
+
+
+def custom_op_facts(definition: Any) -> tuple[str, str | None, bool]:
+    """Its name, its module, and whether its Python body is meant for any device."""
+    return definition._qualname, definition._init_fn.__module__, None in definition._backend_fns
+
+
+def aot_backend(compiler: Callable[..., Any]) -> Any:
+    boxed = private("torch._functorch.aot_autograd.make_boxed_func")
+    return private("torch._dynamo.backends.common.aot_autograd")(
+        fw_compiler=lambda *graph: boxed(compiler(*graph))
+    )
+
+
+def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """A mode as the options that it stands for. Refuses what Inductor does not know."""
+    return dict(private("torch._TorchCompileInductorWrapper")(mode, options, None).config)
+
+
+def offer_compile_backend(name: str, backend: Callable[..., Any]) -> None:
+    registry = private("torch._dynamo.backends.registry")
+    if name not in registry._BACKENDS:
+        registry.register_backend(backend, name)
+
+
+def remove_library(library: Any) -> None:
+    library._destroy()
+
+
+def fall_through(library: Any, key: str) -> None:
+    library.m.fallback_fallthrough(key)
+
+
+def registered_guard() -> int:
+    """The address of the C++ device guard for our device type."""
+    library = ctypes.CDLL(private("torch._C.__file__"))
+    guards = (ctypes.c_void_p * 21).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    return guards[int(PRIVATE_USE)] or 0
+
+
+def recurrent_weights(layer: Any) -> list[Any] | None:
+    """None while the layer is still being built."""
+    weights: list[Any] = layer._flat_weights
+    return weights if len(weights) == len(layer._flat_weights_names) else None
+
+
+def scale_of(scaler: Any) -> torch.Tensor | None:
+    return getattr(scaler, "_scale", None)

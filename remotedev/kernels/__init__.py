@@ -1,0 +1,1 @@
+"""The ops that cannot take the generic path."""

@@ -1,0 +1,154 @@
+"""Autocast with the policy of the worker's device type.
+
+No list of ops is kept here. Each op is called once on probes that claim to be on that device
+type, to see what torch's own autocast kernel turns the call into.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..ops import backstage
+from ..protocol.internals import aten
+from ..protocol.names import find_op
+from ..protocol.tensors import tensors_in
+from ..tensors import targets
+from ..tensors.targets import TYPE
+
+_KEY = internals.Key.AutocastPrivateUse1
+_OUR_KEY = internals.KeySet(_KEY)
+
+
+class _Policy(NamedTuple):
+    op: Any
+    dtypes: list[torch.dtype]  # For each tensor argument, in order.
+    more_args: tuple[Any, ...]  # With `more_kwargs`: an output dtype that autocast adds.
+    more_kwargs: dict[str, Any]
+
+
+class _Reached(Exception):
+    """Carries the call that came out of autocast."""
+
+
+class _Probe(Tensor):
+    __torch_function__ = internals.no_torch_function
+    position: int
+    claimed: torch.device
+
+    @staticmethod
+    def of(position: int, dtype: torch.dtype, device: torch.device) -> "_Probe":
+        blank = torch.empty((1,), dtype=dtype, device="meta")
+        options = {"dispatch_device": True, "device_for_backend_keys": device}
+        probe: _Probe = internals.make_subclass(_Probe, blank, False, **options)
+        probe.position, probe.claimed = position, device
+        return probe
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.prim.device.default:
+            return args[0].claimed
+        if op is aten.to.dtype:
+            return cls.of(args[0].position, args[1], args[0].claimed)
+        raise _Reached(op, args, kwargs or {})
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+    def mapped(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(mapped, value))
+        return function(value) if isinstance(value, Tensor) else value
+
+    return mapped(list(args)), {name: mapped(value) for name, value in kwargs.items()}
+
+
+def _find_policy(op: Any, args: Any, kwargs: Any, kind: str, dtype: torch.dtype) -> _Policy:
+    dtypes: list[torch.dtype] = []
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        dtypes.append(tensor.dtype)
+        device = torch.device(kind if tensor.device.type == TYPE else "meta")
+        return _Probe.of(len(dtypes) - 1, tensor.dtype, device)
+
+    with torch.inference_mode():
+        args, kwargs = _map_tensors(stand_in, args, kwargs)
+        try:
+            torch.set_autocast_dtype(kind, dtype)
+            torch.set_autocast_enabled(kind, True)
+            op(*args, **kwargs)
+        except _Reached as reached:
+            op, new_args, new_kwargs = reached.args
+        finally:
+            torch.set_autocast_enabled(kind, False)
+    for probe in tensors_in([new_args, list(new_kwargs.values())]):
+        if isinstance(probe, _Probe):
+            dtypes[probe.position] = probe.dtype
+    added = {name: value for name, value in new_kwargs.items() if name not in kwargs}
+    return _Policy(op, dtypes, tuple(new_args[len(args) :]), added)
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.weights: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+
+
+_thread = _ThreadState()
+_policies: dict[Any, _Policy] = {}
+
+
+def clear_cache() -> None:
+    _thread.weights.clear()
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype, low: torch.dtype) -> Tensor:
+    """As torch does, cast a weight once for a whole autocast region."""
+    if tensor.dtype == dtype:
+        return tensor
+    is_weight = tensor.dtype == torch.float32 and tensor.requires_grad and tensor.is_leaf
+    is_plain = type(tensor) in (torch.nn.Parameter, Tensor) and not internals.is_view(tensor)
+    is_cached = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+    if not (dtype == low and is_weight and is_plain and is_cached):
+        return tensor.to(dtype)
+    key = id(tensor), dtype
+    if key not in _thread.weights:  # A later use may want gradients, even if this one does not.
+        _thread.weights[key] = tensor, internals.with_grad_mode(True, tensor.to, dtype)
+    return _thread.weights[key][1]
+
+
+def kernel_for(name: str) -> Callable[..., Any]:
+    kinds = [
+        kind for kind in ("cpu", "cuda") if internals.has_kernel(name, f"Autocast{kind.upper()}")
+    ]
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = tensors_in([args, list(kwargs.values())])
+        devices = [tensor.device for tensor in tensors]
+        remote = next((device.index for device in devices if device.type == TYPE), None)
+        kind = "cpu" if targets.resolve(remote).device.type == "cpu" else "cuda"
+        if kind not in kinds:  # Autocast stays on for the ops that this one is made of.
+            return find_op(name).redispatch(keys.remove(_KEY), *args, **kwargs)
+        dtype = torch.get_autocast_dtype(TYPE)
+        key = name, kind, dtype, *map(type, args), *kwargs, *devices, *[t.dtype for t in tensors]
+        policy = _policies.get(key)
+        if policy is None:
+            if len(_policies) > 4096:
+                _policies.clear()
+            policy = backstage.run(partial(_find_policy, find_op(name), args, kwargs, kind, dtype))
+            _policies[key] = policy
+        with internals.ExcludeKeys(_OUR_KEY):
+            dtypes = iter(policy.dtypes)
+            args, kwargs = _map_tensors(
+                lambda tensor: _cast(tensor, next(dtypes), dtype), args, kwargs
+            )
+            return policy.op(*args, *policy.more_args, **kwargs, **policy.more_kwargs)
+
+    return kernel
+
+
+def default_dtype() -> torch.dtype:
+    """What torch picks for the current device's type."""
+    return torch.bfloat16 if targets.resolve().device.type == "cpu" else torch.float16

@@ -1,0 +1,199 @@
+"""Composite ops that torch would take apart, although the worker's device has a better kernel."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..ops import shape_rules
+from ..ops.dispatch import kernel_for
+from ..ops.operators import ALL_GROUPS, Operator
+from ..protocol.names import find_op
+from ..protocol.tensors import has_parts, tensors_in
+from ..tensors import targets
+from . import recordings
+
+Kernel = Callable[..., Any]
+
+_HALF_PRECISION = torch.float16, torch.bfloat16, torch.complex32
+RECURRENT = [
+    f"{op}.{form}" for op in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
+]
+
+# Composites that come apart differently on a GPU, and the calls for which they do.
+DEVICE_SPECIFIC: dict[str, Callable[..., bool]] = {
+    "batch_norm": lambda *_: True,
+    "rms_norm": lambda *_: True,
+    **{
+        f"fft_{inverse}{kind}fft{dims}": lambda x, *_: x.dtype in _HALF_PRECISION
+        for inverse, kind, dims in itertools.product(("", "i"), ("", "r", "h"), ("", "2", "n"))
+    },
+}
+
+
+def _predict_whole(args: Sequence[Any], _: Any) -> Any:
+    """A normalisation is shaped like its input. For the rest, the worker is asked once."""
+    name, needs_grad, _, x, *rest = args
+    parameters = tensors_in(rest)
+    if name == "batch_norm" and x.dim() > 1 and x.numel() > x.shape[1]:
+        shape = x.shape[1:2]
+    elif name == "rms_norm" and rest[0] and list(x.shape[-len(rest[0]) :]) == rest[0]:
+        shape = tuple(rest[0])
+    else:
+        return None
+    if any(p.shape != shape for p in parameters):
+        return None
+    return [shape_rules.like(x), *[shape_rules.blank((1,), torch.uint8)] * bool(needs_grad)]
+
+
+def _whole_operator(written: tuple[int, ...]) -> Kernel:
+    return kernel_for(
+        Operator(
+            "forward",
+            written=written,
+            predictor=_predict_whole,
+            learnable=True,
+            setting_groups=ALL_GROUPS,
+            takes_host_tensors=True,
+        )
+    )
+
+
+_forward = _whole_operator(())
+_forward_with_statistics = _whole_operator((6, 7))
+
+
+def worker_type(tensor: Tensor) -> str:
+    return targets.resolve(tensor.device.index).device.type
+
+
+def is_ordinary(tensors: list[Tensor]) -> bool:
+    """False while something traces or transforms the call, which needs to see its parts."""
+    if internals.transforms_active() or internals.in_forward_ad() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    wrapped = internals.Key.Python, internals.Key.Functionalize
+    return not any(has_parts(t) or any(map(internals.keys_of(t).has, wrapped)) for t in tensors)
+
+
+def decomposed(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    key = internals.Key.CompositeImplicitAutograd
+    return internals.call_kernel(find_op(name), key, *args, **kwargs)
+
+
+def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Have the worker run the op as one, and keep its graph there."""
+    tensors = tensors_in(args)
+    # Only the batch sizes of a packed sequence belong on the CPU.
+    placed = [t for t in tensors if not (name.endswith(".data") and t is args[1])]
+    if not is_ordinary(tensors) or len({tensor.device for tensor in placed}) > 1:
+        return decomposed(name, *args, **kwargs)
+    flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
+    tracked = {
+        position: item
+        for position, item in enumerate(flat)
+        if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled()
+    }
+    enabled = torch.is_autocast_enabled(targets.TYPE)
+    autocast = torch.get_autocast_dtype(targets.TYPE) if enabled else None
+    kernel = _forward_with_statistics if name == "batch_norm" and args[5] else _forward
+    outputs = internals.with_grad_mode(
+        False, kernel, name, tuple(tracked), autocast, *args, **kwargs
+    )
+    if tracked:
+        *outputs, token = outputs
+        masks = [(1 << len(tracked)) - 1] * len(outputs)
+        outputs = recordings.attach(
+            recordings.Recording(token, list(tracked.values()), outputs, masks, op=name)
+        )
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def recurrent(name: str) -> Kernel:
+    return lambda *args: run_whole(name, *args)
+
+
+_pack = kernel_for(
+    Operator("pack_recurrent_weights", written=(0,), always_waits=True, setting_groups=ALL_GROUPS)
+)
+
+
+def pack_recurrent_weights(layer: Any) -> None:
+    """cuDNN wants a layer's weights in one buffer, or else it copies them on every call."""
+    weights = internals.recurrent_weights(layer) or []
+    if not all(isinstance(w, Tensor) and w.device.type == targets.TYPE for w in weights):
+        return
+    if len({(w.device, w.dtype) for w in weights}) != 1 or worker_type(weights[0]) != "cuda":
+        return
+    if not is_ordinary(weights) or len({w.data_ptr() for w in weights}) != len(weights):
+        return
+    if (
+        len({w.untyped_storage().data_ptr() for w in weights}) == 1
+        and weights[1].storage_offset() == weights[0].numel()
+    ):
+        return  # Many models ask for this on every call.
+    per_layer = (4 if layer.bias else 2) + bool(layer.proj_size)
+    sizes = layer.input_size, layer.hidden_size, layer.proj_size, layer.num_layers
+    shape = per_layer, *sizes, layer.batch_first, bool(layer.bidirectional)
+    internals.with_grad_mode(False, _pack, weights, layer.mode, *shape)
+
+
+def widening_softmax(name: str) -> Kernel:
+    """CUDA's kernel turns half precision into float32 by itself."""
+    fused = find_op(f"_{name.removesuffix('.int')}")
+
+    def kernel(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+        widens = dtype is torch.float32 and x.dtype is torch.float16 and not has_parts(x)
+        if widens and worker_type(x) == "cuda":
+            return fused(x, dim, True)
+        return decomposed(name, x, dim, dtype)
+
+    return kernel
+
+
+def device_specific(name: str) -> Kernel:
+    """On a CPU these come apart into the very ops that a local run uses."""
+
+    def kernel(*args: Any) -> Any:
+        whole = not args[0].is_cpu and worker_type(args[0]) != "cpu"
+        return (run_whole if whole and DEVICE_SPECIFIC[name](*args) else decomposed)(name, *args)
+
+    return kernel
+
+
+def dropout(x: Tensor, p: float, train: bool) -> Any:
+    """Torch takes any remote device for a GPU, whose fused dropout rounds differently."""
+    if not (train and 0 < p < 1 and x.numel()) or has_parts(x) or worker_type(x) != "cpu":
+        return decomposed("dropout", x, p, train)
+    return x * torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def lstm_cell(x: Tensor, h: Tensor, cell: Tensor, x_bias: Any = None, h_bias: Any = None) -> Any:
+    gates = _biased(h, h_bias) + _biased(x, x_bias)
+    enter, forget, candidate, leave = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, gates
+
+
+def gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bias: Any = None) -> Any:
+    x_reset, x_keep, x_new = _biased(x, x_bias).chunk(3, 1)
+    h_reset, h_keep, h_new = _biased(h, h_bias).chunk(3, 1)
+    new = (x_new + h_new * (h_reset + x_reset).sigmoid()).tanh()
+    return (state - new) * (h_keep + x_keep).sigmoid() + new, new
+
+
+# Torch calls these fused cells on every remote device, although only CUDA has them.
+CELLS: dict[str, Kernel] = {"_thnn_fused_lstm_cell": lstm_cell, "_thnn_fused_gru_cell": gru_cell}
+
+
+def unless_on_cuda(fused: Kernel, formula: Kernel, *, first: int) -> Kernel:
+    """`first` is where the op's own arguments start."""
+    return lambda *args: (
+        fused(*args) if worker_type(args[first]) == "cuda" else formula(*args[first:])
+    )

@@ -1,0 +1,40 @@
+"""Queues a copy from one worker to another. The client does not wait for it."""
+
+import itertools
+import threading
+
+from torch import Tensor
+
+from ..protocol.tensors import layout_of
+from ..session.interrupts import uninterrupted
+from ..tensors.storage import address_of, owner_of
+from ..wire.messages import Receive, Send
+
+next_copy = itertools.count().__next__
+# Every worker sees its halves of all copies in the same order, so they cannot deadlock.
+_order = threading.RLock()
+
+
+def copy(destination: Tensor, source: Tensor, *, fresh: bool) -> None:
+    """`source` has the shape of `destination`. `fresh` says that was made just for this."""
+    sender, receiver = owner_of(source).session, owner_of(destination).session
+    sender.check()
+    receiver.check()
+    sender.introduce(receiver)
+    here = address_of(source), layout_of(source)
+    there = address_of(destination), layout_of(destination)
+
+    def submit_both() -> None:
+        with _order:
+            # A worker lost from now on is reported to its partner.
+            sender.check()
+            receiver.check()
+            number = next_copy()
+            sender.submit(Send(number, receiver.route, *here))
+            receiver.submit(Receive(number, sender.route, *there, source.dtype, fresh))
+
+    uninterrupted(submit_both)
+    # The receiver may be idle, so this half should not sit in the queue.
+    sender.flush()
+    sender.pace()
+    receiver.pace()

@@ -1,0 +1,26 @@
+"""Builds the command for a launcher: a program, such as `srun`, that runs the words after it."""
+
+import os
+import re
+import shlex
+
+from . import bootstrap
+
+_PASSING_WORDS_TO_A_SHELL = ("ssh", "autossh")
+_HOME = re.compile(r"~[\w.-]*/", re.ASCII)
+
+
+def shells_in(launcher: list[str]) -> int:
+    return sum(os.path.basename(word) in _PASSING_WORDS_TO_A_SHELL for word in launcher)
+
+
+def command(launcher: list[str], python: str) -> list[str]:
+    """With an ordinary path, the added words mean the same after any number of shells."""
+    if python.startswith("-"):
+        raise ValueError(f"python={python!r} is not the path of an interpreter")
+    words = [python, *bootstrap.SHELL_PROOF_ARGUMENTS]
+    if home := _HOME.match(python):  # It means the home of wherever the launcher leads.
+        words[:1] = "sh", "-c", f'exec {home[0]}"$0" "$@"', python[home.end() :]
+    for _ in range(shells_in(launcher)):
+        words = list(map(shlex.quote, words))
+    return [*launcher, *words]

@@ -1,0 +1,1 @@
+"""Links through `torch.distributed.rpc`. Torch is deprecating it, so nothing else imports it."""

@@ -1,0 +1,27 @@
+"""The one place that chooses a core."""
+
+import functools
+import os
+
+from . import build
+from .base import Core
+from .compiled import CompiledCore
+from .fallback import FallbackCore
+
+
+def is_turned_off() -> bool:
+    return os.environ.get("REMOTEDEV_NATIVE", "").lower() in ("0", "false")
+
+
+@functools.cache
+def core() -> Core:
+    if is_turned_off():
+        return FallbackCore("REMOTEDEV_NATIVE turns the compiled one off")
+    try:
+        path = build.library()
+    except build.NotBuilt as reason:
+        return FallbackCore(str(reason))
+    try:
+        return CompiledCore(path)
+    except OSError as error:
+        return FallbackCore(f"the compiled one does not load ({error}). Delete {path}")

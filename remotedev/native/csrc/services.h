@@ -1,0 +1,22 @@
+// Calls into Python. Going through torch's dispatcher brings back its exceptions, Ctrl-C included.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace remotedev {
+
+constexpr auto kType = c10::DeviceType::PrivateUse1;
+constexpr auto kKey = c10::DispatchKey::PrivateUse1;
+
+// The names and arguments are those of `Services` in base.py.
+template <class... Arguments>
+c10::IValue ask(const char* name, const Arguments&... arguments) {
+  torch::jit::Stack stack{c10::IValue(arguments)...};
+  // The caller's modes, such as the compiler's fake tensors, have no part in this.
+  const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  op.callBoxedForDispatchKey(kKey, stack);
+  return stack.empty() ? c10::IValue() : stack.front();
+}
+
+}  // namespace remotedev

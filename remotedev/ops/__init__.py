@@ -1,0 +1,1 @@
+"""The path that every op takes: signature, plan, prediction and command."""

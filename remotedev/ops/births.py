@@ -1,0 +1,31 @@
+"""Notices a call that makes a tensor and then fills it, as `one_hot` does.
+
+If the filling fails, a local program never gets the tensor. Ours has it, and must not read it.
+"""
+
+from typing import Any
+
+from .. import internals
+from ..protocol.tensors import HANDLE_MASK
+from ..session.session import Session
+from ..session.waits import user_frame
+from ..wire.messages import Unfinished
+
+_REMEMBERED = 8
+_sites: dict[int, Any] = {}  # Where in the program the newest blank tensors were made.
+
+
+def _site() -> Any:
+    frame = user_frame()
+    return frame.f_code, frame.f_lasti, internals.backward_pass()
+
+
+def note(handle: int) -> None:
+    _sites[handle] = _site()
+    for oldest in list(_sites)[:-_REMEMBERED]:
+        _sites.pop(oldest, None)
+
+
+def note_write(session: Session, address: int) -> None:
+    if (site := _sites.get(address & HANDLE_MASK)) and site == _site():
+        session.submit(Unfinished(address & HANDLE_MASK))

@@ -1,0 +1,68 @@
+"""The one path that every op takes: find its plan, make its outputs, queue its command."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import get_autocast_dtype, get_default_dtype, is_autocast_enabled
+
+from ..native.base import TYPE
+from ..protocol.settings import get_determinism, get_warn_only
+from . import settings, tables
+from .operators import Operator, operator_named
+from .planning import Planner
+from .signatures import EXACT, describe
+
+
+def kernel_for(operator: Operator | str) -> Callable[..., Any]:
+    """A kernel for an operator. One given by name is looked up at its first call."""
+    planner: Any = None
+    plans: Any = None
+    data: Any = None
+    groups: tuple[str, ...] = ()
+    exact_numbers = calls_other_ops = False
+    seen, tiny = settings.state, sys.float_info.min
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        nonlocal planner, plans, data, groups, exact_numbers, calls_other_ops
+        if plans is None:
+            found = operator_named(operator) if isinstance(operator, str) else operator
+            exact_numbers = found.base in tables.SHAPED_BY_NUMBERS
+            data, groups, planner = found.data_arguments, found.setting_groups, Planner(found)
+            calls_other_ops, plans = found.calls_other_ops, planner.plans
+        dtype = get_default_dtype()
+        if (dtype, get_determinism(), get_warn_only(), tiny * 0.5 == 0) != seen.basic:
+            settings.follow()
+        if groups:
+            settings.check(groups)
+        key: list[Any] = [dtype]
+        values: list[Any] = [0]
+        describe(args, data, key, values)
+        if kwargs:
+            named = [position for position, name in enumerate(kwargs) if name in data]
+            describe(kwargs.values(), named, key, values)
+            key.append(tuple(kwargs))
+        if exact_numbers:
+            key.append((EXACT, repr([args, kwargs.get("step")])))
+        if calls_other_ops and is_autocast_enabled(TYPE):
+            key.append((EXACT, get_autocast_dtype(TYPE)))
+        signature = tuple(key)
+        plan = plans.get(signature) or planner.plan_for(signature, args, kwargs)
+        values[0] = plan.handle
+        blueprint = plan.only_output
+        if blueprint is None:
+            return plan.run(values, args, kwargs)
+        result = blueprint.make(values)
+        plan.session.submit(tuple(values))
+        return result
+
+    return kernel
+
+
+generic = cache(kernel_for)
+
+
+def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """For ops that had no kernel to register when the backend was."""
+    return generic(op.name())(*args, **kwargs)

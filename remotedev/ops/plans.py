@@ -1,0 +1,114 @@
+"""A plan is what to do for one signature: its template on the worker, and how to make results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import internals
+from ..protocol.templates import Template
+from ..protocol.tensors import tensors_in
+from ..tensors.replies import Reply
+from ..tensors.storage import Blueprint
+from ..tensors.targets import Target
+from ..wire.messages import Define
+from . import births
+from .operators import Operator
+
+Arguments = Sequence[Any]
+
+
+class Argument:
+    """A result that is one of the op's own arguments."""
+
+    def __init__(self, key: int | str) -> None:
+        self.key = key
+
+
+def argument(key: int | str, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if isinstance(key, str):
+        return kwargs.get(key)
+    return args[key] if key < len(args) else None
+
+
+class Plan:
+    """Queues the op, and returns results with the metadata that was predicted for them."""
+
+    only_output: Blueprint | None = None
+
+    def __init__(
+        self, operator: Operator, template: Template, target: Target, results: Any
+    ) -> None:
+        self.session = target.session
+        self.handle = self.session.lease(self)
+        self._operator = operator
+        self._results = results
+        if type(results) is Blueprint and not (operator.is_factory or operator.written):
+            self.only_output = results
+        self.session.submit(Define(self.handle, tuple(template)))
+
+    def run(self, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
+        operator, session = self._operator, self.session
+        result = self._build(self._results, values, args, kwargs)
+        if operator.written_lists:
+            self._count_writes(args, kwargs)
+        session.submit(tuple(values))
+        if operator.is_factory:
+            births.note(values[-1])
+        elif operator.mixes_into_self:
+            births.note_write(session, values[1])
+        elif operator.is_large:
+            session.flush()
+        return result
+
+    def _count_writes(self, args: Arguments, kwargs: dict[str, Any]) -> None:
+        """Torch leaves it to the kernel to give new versions to a list of tensors."""
+        for key in self._operator.written_lists:
+            internals.increment_versions(argument(key, args, kwargs))
+
+    def _build(self, node: Any, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
+        kind = type(node)
+        if kind is Argument:
+            return argument(node.key, args, kwargs)
+        if kind is Blueprint:
+            return node.make(values)
+        if kind is tuple or kind is list:
+            return kind([self._build(item, values, args, kwargs) for item in node])
+        return node
+
+
+class AskingPlan(Plan):
+    """Waits for the worker to run the op and describe its results."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        template: Template,
+        target: Target,
+        on_result: Callable[[Any, bool], None] | None,
+        predicted: Callable[[], Plan] | None = None,
+    ) -> None:
+        """`on_result` also learns whether a plan could make the same results.
+
+        With `predicted`, the wait is only for that lesson, so it is no place to raise an error.
+        """
+        super().__init__(operator, template, target, None)
+        self._target = target
+        self._written = template.written
+        self._on_result = on_result
+        self._predicted = predicted
+
+    def run(self, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
+        ticket = self.session.request(tuple(values))
+        if not self._predicted:
+            self.session.wait(ticket)
+        elif not self.session.succeeds(ticket):
+            plan = self._predicted()
+            return plan.run([plan.handle, *values[1:]], args, kwargs)
+        if type(ticket.value) in (float, int, bool):
+            return ticket.value
+        written = tensors_in([argument(key, args, kwargs) for key in self._written])
+        reply = Reply(self._target, ticket, written)
+        result = reply.read()
+        self._count_writes(args, kwargs)
+        if self._on_result:
+            self._on_result(result, reply.is_all_new_and_dense)
+        return result

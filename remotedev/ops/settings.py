@@ -1,0 +1,70 @@
+"""Notices when the program changes one of torch's switches, and tells every worker."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..protocol import settings
+from ..session.session import Session
+from ..tensors import targets
+from ..wire.messages import FollowSettings
+
+_lock = threading.RLock()
+_seen: dict[tuple[str, ...], list[Any]] = {}
+
+
+class _State:
+    basic: tuple[Any, ...] = ()  # That group's values, which every op compares.
+    sent: dict[str, Any] | None = None
+
+
+class _ThreadState(threading.local):
+    cuda_autocasts = 0
+
+
+state, thread = _State(), _ThreadState()
+
+
+@cache
+def _getters(groups: tuple[str, ...]) -> list[Callable[[], Any]]:
+    return [setting.get for group in groups for setting in settings.GROUPS[group].values()]
+
+
+def check(groups: tuple[str, ...]) -> None:
+    values = [getter() for getter in _getters(groups)]
+    if values != _seen.get(groups):
+        follow()
+        _seen[groups] = values
+    if thread.cuda_autocasts and not torch.is_autocast_enabled(targets.TYPE):
+        _warn_of_cuda_autocast()
+
+
+def follow() -> None:
+    """Send the settings, if any has changed."""
+    with _lock:
+        if (changed := settings.changed()) != state.sent:
+            for session in targets.open_sessions():
+                session.submit(FollowSettings(changed))
+            _seen.clear()
+            state.sent = changed
+        state.basic = tuple(getter() for getter in _getters(("basic",)))
+
+
+def introduce(session: Session) -> None:
+    """A session follows from its first device on."""
+    with _lock:
+        follow()
+        session.submit(FollowSettings(settings.changed()))
+
+
+@cache
+def _warn_of_cuda_autocast() -> None:
+    warnings.warn(
+        'torch.autocast("cuda") does not apply to remote tensors, so they keep their precision. '
+        'Use torch.autocast(dev.type), which is torch.autocast("remote").',
+        stacklevel=5,
+    )

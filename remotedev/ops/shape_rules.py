@@ -1,0 +1,79 @@
+"""Output metadata for common ops that cannot be rehearsed and that fake tensors are slow at
+or get wrong.
+
+A rule covers only calls that are plainly valid, and returns None for the rest.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..protocol.tensors import dense_strides, is_dense, memory_order
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def blank(shape: Any, dtype: torch.dtype, strides: Any = None) -> Tensor:
+    strides = dense_strides(shape) if strides is None else strides
+    return torch.empty_strided(tuple(shape), strides, dtype=dtype, device="meta")
+
+
+def like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    strides = tensor.stride()
+    if not is_dense(tensor.shape, strides):
+        strides = dense_strides(tensor.shape, memory_order(tensor.shape, strides))
+    return blank(tensor.shape, dtype or tensor.dtype, strides)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype in _FLOATS and is_dense(tensor.shape, tensor.stride())
+
+
+def _relu(x: Tensor) -> Any:
+    return like(x) if _is_plain(x) else None
+
+
+def _native_dropout(x: Tensor, *_: Any) -> Any:
+    return (like(x), like(x, torch.bool)) if _is_plain(x) else None
+
+
+def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
+    if weight.dim() != 2 or indices.dtype not in (torch.int64, torch.int32):
+        return None
+    return blank((*indices.shape, weight.shape[1]), weight.dtype)
+
+
+def _native_layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, _: float) -> Any:
+    given = [part for part in (weight, bias) if part is not None]
+    if x.dtype not in _FLOATS[:2] or not shape or list(x.shape[-len(shape) :]) != shape:
+        return None
+    if any(list(part.shape) != shape or part.dtype != x.dtype for part in given):
+        return None
+    statistic = blank((*x.shape[: -len(shape)], *[1] * len(shape)), x.dtype)
+    return blank(x.shape, x.dtype), statistic, statistic
+
+
+def _multilabel_margin_loss(x: Tensor, labels: Tensor, _: int) -> Any:
+    """Fake tensors give an unbatched input's unreduced loss a batch dimension."""
+    if x.dim() > 1 or labels.shape != x.shape or not x.numel():
+        return None
+    return blank((), x.dtype), blank(x.shape, x.dtype)
+
+
+def _in_place(x: Tensor, *_: Any, **__: Any) -> Any:
+    return x if x.dtype in _FLOATS else None
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "aten::relu": _relu,
+    "aten::native_dropout": _native_dropout,
+    "aten::embedding": _embedding,
+    "aten::native_layer_norm": _native_layer_norm,
+    "aten::multilabel_margin_loss_forward": _multilabel_margin_loss,
+    "aten::zero_": lambda x: x,
+    "aten::fill_.Scalar": lambda x, _: x,
+    "aten::relu_": _in_place,
+    "aten::bernoulli_.float": lambda x, p=0.5, **_: x if 0 <= p <= 1 else None,
+}

@@ -1,0 +1,187 @@
+"""The ordered queue of commands: batching and back-pressure."""
+
+import pickle
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..links.doorbell import Doorbell
+from ..protocol.framing import encode
+from ..wire.frames import Buffer, Kind
+from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Command, Op, Request
+from . import waits
+from .connection import POLL_SECONDS, Connection
+from .leases import Lease, live
+
+INLINE_BYTES = 1 << 16
+_BATCH_BYTES = 1 << 18
+_TICK_SECONDS = 0.002
+_TICKS_BEFORE_REST = 50
+_REST_SECONDS = 0.25
+
+
+def _count_ops(items: list[Any]) -> int:
+    return sum([type(item) is tuple or item.is_op for item in items])
+
+
+class Queue:
+    def __init__(
+        self, connection: Connection, wake: Doorbell, after_op: Callable[[], None] | None
+    ) -> None:
+        """`wake` rings when the connection has a backlog. `after_op` makes every op wait."""
+        # Appending needs no lock. Commands and frees share it, so memory is freed in order.
+        self._items: list[Any] = []
+        self.append = self._items.append  # C code, so no interrupt can come before it.
+        self.sent_commands = self.sent_ops = 0
+        self._connection = connection
+        self._channel = connection.channel
+        self._after_op = after_op
+        self._flush_at = 1
+        # Batches start small after a wait, so that the worker starts early, and then double.
+        self._first_batch, self._largest_batch = self._channel.link.batch_sizes
+        self._batch_size = self._first_batch
+        self._queued_bytes = self._sent_bytes = 0
+        self._resting = True
+        self._wake = wake
+        self.sender = threading.Thread(target=self._send_on_time, daemon=True, name="remotedev-out")
+
+    def submit(self, command: Op | Command, data: Buffer | None = None) -> None:
+        """Queue an op, which may wait for room, or a command, which never waits or raises.
+
+        `data` is the op's last value. Once this returns, it may be changed.
+        """
+        if data is not None:
+            return self._submit_with(command, data)
+        items = self._items
+        items.append(command)
+        if len(items) >= self._flush_at:
+            if type(command) is tuple:
+                self.spill()
+            elif self._connection.ended:
+                self._discard()
+
+    def _submit_with(self, op: Any, data: Buffer) -> None:
+        if len(data) <= INLINE_BYTES:
+            self._queued_bytes += len(data)
+            self.submit((*op, data))
+            if self._queued_bytes > _BATCH_BYTES:
+                self._flush_when_room()
+            return
+        self._flush_when_room(op, data)
+        while self._channel.outbox:
+            self._check()
+            self._write_backlog()
+        if self._after_op:
+            self._after_op()
+
+    def spill(self) -> None:
+        """Called when the queue reaches `_flush_at`, which is also how rare states get noticed."""
+        self._check()
+        if self._after_op:
+            return self._after_op()
+        if self._resting:
+            self._resting = False
+            self._wake.ring()
+        if len(self._items) >= self._batch_size:
+            self._flush_when_room()
+            self._batch_size = min(2 * self._batch_size, self._largest_batch)
+        self._set_flush_at(self._batch_size)
+
+    def start_small(self) -> None:
+        self._batch_size = self._first_batch
+        self._set_flush_at(self._first_batch)
+
+    def position(self) -> int:
+        """How many commands have been queued, ever."""
+        with self._channel.writing.lock:
+            return self.sent_commands + len(self._items)
+
+    def ops(self) -> int:
+        with self._channel.writing.lock:
+            return self.sent_ops + _count_ops(self._items[:])
+
+    def _set_flush_at(self, count: int) -> None:
+        self._flush_at = 1 if self._after_op or self._resting else count
+        if self._connection.ended:
+            self._flush_at = 0
+
+    def stop(self) -> None:
+        """The connection has ended."""
+        self._flush_at = 0
+        self._wake.ring()
+
+    def _check(self) -> None:
+        if self._connection.ended:
+            self._discard()
+            self._connection.check()
+
+    def _discard(self) -> None:
+        taken = self._items[:]
+        del self._items[: len(taken)]
+        for item in taken:
+            if type(item) is Lease:
+                live.pop(item.handle, None)
+
+    def _has_room(self) -> bool:
+        return (
+            self.sent_commands - self._connection.confirmed_commands < WINDOW_COMMANDS
+            and self._sent_bytes - self._connection.confirmed_bytes < WINDOW_BYTES
+        )
+
+    def _flush_when_room(self, last: Op | None = None, blob: Buffer = b"") -> None:
+        if not self._has_room():
+            with waits.span("backpressure"):
+                self._connection.wait_until(self._has_room)
+        self.flush(last, blob)
+
+    def flush(self, last: Op | None = None, blob: Buffer = b"") -> None:
+        self._check()
+        self._channel.writing.run(self._send_batch, last, blob)
+        if self._channel.outbox and not last:
+            self._wake.ring()
+
+    def _send_batch(self, last: Op | None, blob: Buffer) -> None:
+        taken: list[Op | Lease | Command | Request[Any]] = self._items[:]
+        batch: list[Any] = [
+            item if type(item) is tuple else item.handle if type(item) is Lease else item.packed()  # type: ignore[union-attr]
+            for item in taken
+        ]
+        if last:
+            batch.append(last)
+        if batch:
+            meta = pickle.dumps(batch, 5)
+            frame = encode(Kind.BATCH, meta, blob)
+            del self._items[: len(taken)]
+            self._channel.outbox.append(frame)
+            self.sent_commands += len(batch)
+            self._sent_bytes += len(meta) + len(blob)
+            self._queued_bytes = 0
+        self._channel.write()
+        self.sent_ops += _count_ops(taken) + bool(last)
+        for item in taken:
+            if type(item) is Lease:
+                live.pop(item.handle, None)
+
+    def _write_backlog(self) -> None:
+        self._channel.link.wait_writable(POLL_SECONDS)
+        self._channel.writing.run(self._channel.write)
+
+    def _send_on_time(self) -> None:
+        """Sends what the program left in the queue, so that work starts while the user thinks."""
+        quiet = age = 0
+        seen = -1, -1
+        while not self._connection.ended:
+            if self._channel.outbox:
+                self._write_backlog()
+                continue
+            self._wake.wait(_REST_SECONDS if self._resting else _TICK_SECONDS)
+            now = self.sent_commands, len(self._items)
+            age = age + 1 if now[1] and now[0] == seen[0] else 0
+            # Without room the queue is left to fill, which is what makes the program wait.
+            if now[1] and (now == seen or age > 4 or self._resting) and self._has_room():
+                self._channel.writing.run(self._send_batch, None, b"")
+            quiet = quiet + 1 if now == seen else 0
+            seen = now
+            if quiet == _TICKS_BEFORE_REST or (quiet > _TICKS_BEFORE_REST and not self._resting):
+                quiet, self._resting = 0, True
+                self._set_flush_at(1)

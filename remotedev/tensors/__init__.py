@@ -1,0 +1,1 @@
+"""What a remote tensor is: its device, its storage and its handle."""

@@ -1,0 +1,177 @@
+"""Framing: a byte stream becomes checksummed messages.
+
+    frame = header, blob, meta, newline
+
+The blob holds tensor data and the meta holds everything else. The newline makes launchers
+that buffer by line pass a frame on at once.
+"""
+
+import json
+import struct
+import zlib
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+Buffer = bytes | bytearray | memoryview
+Digest = Callable[
+    [Buffer], Buffer
+]  # Stands for a large blob in its checksum. Both ends agree on it.
+
+# Whatever a login script prints comes before this line, and frames come after it.
+GREETING = b"\n<remotedev frames>\n"
+MAX_SECTION = 16 << 20
+
+_MAGIC = b"\xf5RDV"
+_FIELDS = struct.Struct("<4sBIIII")  # magic, kind, route, meta size, blob size, body checksum
+_HEADER = struct.Struct(_FIELDS.format + "I")  # And their own checksum.
+_HEADER_SIZE = _HEADER.size
+_ENDS_PARTS = 0x80
+_SMALL = 1 << 16
+
+
+class Kind(IntEnum):
+    """The meta of BATCH is a pickle, which only a worker loads. All others are JSON."""
+
+    BATCH = 1
+    NOTICE = 2
+    EVENT = 3
+    REPLY = 4
+    PART = 5  # The leading bytes of a message too long for one frame.
+
+
+class Frame(NamedTuple):
+    kind: int
+    route: int  # The session it is for, or 0 for the other end of this link.
+    meta: Buffer
+    blob: Buffer
+
+
+class BadFrame(Exception):
+    """The stream does not hold what a peer would have written."""
+
+
+_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode_json = json.JSONDecoder().raw_decode
+
+
+def to_json(value: object) -> bytes:
+    return _encode_json(value).encode()
+
+
+def from_json(meta: Buffer) -> Any:
+    try:
+        return _decode_json(str(meta, "ascii"))[0]
+    except (ValueError, RecursionError) as error:
+        raise BadFrame(f"a message is not JSON ({error})") from None
+
+
+def _checksum(meta: Buffer, blob: Buffer, digest: Digest) -> int:
+    return zlib.crc32(meta, zlib.crc32(blob if len(blob) < _SMALL else digest(blob)))
+
+
+def _one_frame(kind: int, route: int, meta: Buffer, blob: Buffer, digest: Digest) -> list[Buffer]:
+    checksum = _checksum(meta, blob, digest)
+    fields = _FIELDS.pack(_MAGIC, kind, route, len(meta), len(blob), checksum)
+    header = fields + zlib.crc32(fields).to_bytes(4, "little")
+    if len(blob) < _SMALL:
+        return [b"".join((header, blob, meta, b"\n"))]
+    return [header, blob, b"".join((meta, b"\n"))]
+
+
+def encode(
+    kind: int, meta: Buffer, blob: Buffer = b"", route: int = 0, *, digest: Digest = memoryview
+) -> list[Buffer]:
+    """The buffers to write, in order and with nothing between them, for one message."""
+    if len(meta) <= MAX_SECTION and len(blob) <= MAX_SECTION:
+        return _one_frame(kind, route, meta, blob, digest)
+    meta, blob = memoryview(meta), memoryview(blob)
+    buffers = []
+    while len(meta) > MAX_SECTION or len(blob) > MAX_SECTION:
+        buffers += _one_frame(Kind.PART, 0, meta[:MAX_SECTION], blob[:MAX_SECTION], digest)
+        meta, blob = meta[MAX_SECTION:], blob[MAX_SECTION:]
+    return buffers + _one_frame(kind | _ENDS_PARTS, route, meta, blob, digest)
+
+
+def unwritten(buffers: list[Buffer], written: int) -> list[Buffer]:
+    """What is left of `buffers` after a write of `written` bytes."""
+    for index, buffer in enumerate(buffers):
+        if written < len(buffer):
+            return [memoryview(buffer)[written:], *buffers[index + 1 :]]
+        written -= len(buffer)
+    return []
+
+
+class FrameReader:
+    """Does no I/O: read into `space()`, then tell `advance` how many bytes came."""
+
+    def __init__(self, *, greeted: bool, digest: Digest = memoryview) -> None:
+        self._digest = digest
+        self.greeted = greeted
+        self.noise = b""
+        self._scratch = memoryview(bytearray(_SMALL))
+        self._unparsed = bytearray()
+        self._fields: tuple[Any, ...] = ()
+        self._body: memoryview | None = None
+        self._filled = 0
+        self._earlier_meta = bytearray()
+        self._earlier_blob = bytearray()
+
+    @property
+    def mid_frame(self) -> bool:
+        return self._body is not None or (self.greeted and bool(self._unparsed))
+
+    def space(self) -> memoryview:
+        return self._scratch if self._body is None else self._body[self._filled :]
+
+    def advance(self, count: int) -> list[Frame]:
+        frames: list[Frame] = []
+        if self._body is not None:
+            self._filled += count
+            if self._filled == len(self._body):
+                body, self._body = self._body, None
+                self._finish(body, frames)
+            return frames
+        data = self._unparsed
+        data += self._scratch[:count]
+        if not self.greeted and not self._skip_noise():
+            return frames
+        while len(data) >= _HEADER_SIZE:
+            end = _HEADER_SIZE + self._read_header(data)
+            body = memoryview(data[_HEADER_SIZE:end])
+            if len(data) < end:
+                self._body, self._filled = memoryview(bytearray(end - _HEADER_SIZE)), len(body)
+                self._body[: len(body)] = body
+            else:
+                self._finish(body, frames)
+            del data[:end]
+        return frames
+
+    def _skip_noise(self) -> bool:
+        noise, greeting, rest = self._unparsed.partition(GREETING)
+        self.noise = bytes(noise[-4096:])
+        self.greeted = bool(greeting)
+        self._unparsed[:] = rest if greeting else self.noise
+        return self.greeted
+
+    def _read_header(self, data: bytearray) -> int:
+        self._fields = magic, _, _, meta_size, blob_size, _, check = _HEADER.unpack_from(data)
+        if magic != _MAGIC or check != zlib.crc32(data[: _FIELDS.size]):
+            raise BadFrame(f"a frame is garbled: it starts with {bytes(data[:40])!r}")
+        if meta_size > MAX_SECTION or blob_size > MAX_SECTION:
+            raise BadFrame(f"a frame is oversized: it claims {meta_size + blob_size} bytes")
+        return int(meta_size + blob_size + 1)
+
+    def _finish(self, body: memoryview, frames: list[Frame]) -> None:
+        _, kind, route, _, blob_size, checksum, _ = self._fields
+        blob, meta = body[:blob_size], body[blob_size:-1]
+        if body[-1] != 10 or checksum != _checksum(meta, blob, self._digest):
+            raise BadFrame("a frame is garbled: its checksum does not match")
+        if kind != Kind.PART and not kind & _ENDS_PARTS:
+            frames.append(Frame(kind, route, meta, blob))
+            return
+        self._earlier_meta += meta
+        self._earlier_blob += blob
+        if kind != Kind.PART:
+            frames.append(Frame(kind ^ _ENDS_PARTS, route, self._earlier_meta, self._earlier_blob))
+            self._earlier_meta, self._earlier_blob = bytearray(), bytearray()

@@ -1,0 +1,430 @@
+"""Every message between a client and its worker.
+
+The client sends batches, which the worker runs in order. A batch is a pickled list of:
+
+    handle                   free whatever has this handle
+    (template, *values)      an op. It ends with its outputs' handles, or with a ticket
+    (name, fields)           a `Command` or a `Request`
+
+Everything else is JSON: an `Event` or a `Reply` from the worker, and a `Notice` to it. The
+client picks every handle. The worker's copy of this package has another name, so records cross
+as their names and fields.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypedDict, TypeVar, get_origin
+
+from .frames import BadFrame, Buffer, from_json, to_json
+
+T = TypeVar("T")
+M = TypeVar("M", bound="Message")
+
+# The client waits once this much is unconfirmed. The worker confirms every eighth of it.
+WINDOW_COMMANDS = 8192
+WINDOW_BYTES = 32 << 20
+
+Op = tuple[Any, ...]
+RandomPart = Literal["seed", "offset", "state"]
+
+RECORDS: dict[str, type["Message"]] = {}
+
+
+class Message:
+    is_op: ClassVar[bool] = False  # Whether `dev.stats()` counts it as one.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        RECORDS[cls.__name__] = cls
+
+    def packed(self) -> tuple[str, dict[str, Any]]:
+        return type(self).__name__, vars(self)
+
+    def as_json(self) -> bytes:
+        return to_json(self.packed())
+
+
+def unpack(name: str, fields: dict[str, Any]) -> Any:
+    return RECORDS[name](**fields)
+
+
+def parse(family: type[M], meta: Buffer) -> M:
+    """A message from JSON that is not trusted. The outer type of each field is checked."""
+    try:
+        message = unpack(*from_json(meta))
+    except (TypeError, LookupError) as error:
+        raise BadFrame(f"a message is unknown or malformed ({error!r:.100})") from None
+    if not isinstance(message, family):
+        raise BadFrame(f"{message!r:.100} is not one of the {family.__name__} messages")
+    for name, value in vars(message).items():
+        declared = type(message).__annotations__[name]
+        kind: Any = get_origin(declared) or declared
+        if not isinstance(value, kind):
+            raise BadFrame(f"the {name} of {message!r:.100} has the wrong type")
+    return message
+
+
+# Commands
+
+
+class Command(Message):
+    """It makes no reply, so its error is a late one."""
+
+
+@dataclass
+class Define(Command):
+    handle: int
+    template: tuple[Any, ...]  # The fields of a `protocol.templates.Template`.
+
+
+@dataclass
+class DefineGraph(Command):
+    handle: int
+    nodes: list[tuple[Any, ...]]  # As `protocol.graphs.build` reads them.
+    inductor: dict[str, Any] | None  # Inductor's options. None runs the graph as it is.
+    static_dims: list[list[int]] | None  # For each input. None: all shapes are fixed.
+
+
+@dataclass
+class Keep(Command):
+    handle: int
+    data: bytes
+
+
+@dataclass
+class Bind(Command):
+    """Gives handles to what a reply described. Each pair is (position in it, handle)."""
+
+    ticket: int
+    storages: list[tuple[int, int]]
+    objects: list[tuple[int, int]]
+
+
+@dataclass
+class Vacate(Command):
+    """The client has moved this module's tensors elsewhere."""
+
+    handle: int
+
+
+@dataclass
+class AddSources(Command):
+    sources: dict[str, tuple[str, str, bool]]  # As `wire.importer` reads them.
+
+
+@dataclass
+class FollowSettings(Command):
+    changed: dict[str, Any]  # Those of torch's switches that the program has changed.
+
+
+@dataclass
+class OpenDevice(Command):
+    device: str
+    seed: int
+
+
+@dataclass
+class SetRandom(Command):
+    device: str
+    generator: int | None  # None is the device's own.
+    part: RandomPart
+    value: int | bytes
+
+
+@dataclass
+class Begin(Command):
+    """Starts a transaction: until its `End`, nothing runs while an error is pending."""
+
+    number: int
+
+
+@dataclass
+class End(Command):
+    number: int
+
+
+@dataclass
+class Unfinished(Command):
+    """The call that last wrote this storage also made it, so it has no value to go back to."""
+
+    handle: int
+
+
+@dataclass
+class Acknowledge(Command):
+    """The client has raised these late errors."""
+
+    ids: list[str]
+
+
+@dataclass
+class Send(Command):
+    """One half of a copy between workers. `peer` is the other's route."""
+
+    is_op = True
+    copy: int
+    peer: int
+    address: int
+    layout: Any
+
+
+@dataclass
+class Receive(Command):
+    is_op = True
+    copy: int
+    peer: int
+    address: int
+    layout: Any
+    dtype: Any  # The source's.
+    fresh: bool  # Whether the destination was made for this copy, and holds nothing yet.
+
+
+# Replies
+
+
+class Reply(NamedTuple):
+    ticket: int
+    error: "ErrorReport | None"
+    value: Any  # As `protocol.values` encodes it, or `Results`.
+
+
+class ErrorReport(TypedDict, total=False):
+    classes: list[list[str]]  # (module, name) of its type and of each base.
+    message: str
+    traceback: str
+    args: Any
+    attributes: Any
+    op: str
+    on: str  # The worker's name.
+    id: str
+    stale: bool  # It was raised before, and a tensor that it left without a value was used.
+    late: list[str]  # The ids that raising it acknowledges.
+    later: list[Any]  # The reports of the other pending errors.
+
+
+class Results(TypedDict):
+    """What an op or call returned. `value` refers to tensors by position, and they to storages."""
+
+    value: Any
+    tensors: list[Any]
+    storages: list[Any]
+    moved: list[Any]  # The arguments whose storage or shape it changed.
+
+
+class KeptGraph(TypedDict):
+    token: int
+    inputs: list[int]
+    outputs: list[Any]
+    masks: list[str] | None
+
+
+class CallResults(Results):
+    """Numbers are positions among the call's attachments."""
+
+    changed: list[int | str]  # The arguments that went by value, and were changed in place.
+    written: list[int]
+    gradients: list[Any]
+    requires_grad: list[Any]
+    modules: list[Any]
+    graph: KeptGraph | None
+    cut_off: list[int]
+
+
+class Damage(TypedDict):
+    """What the pending errors have cost."""
+
+    skipped: list[int]  # The transactions of which nothing ran.
+    broken: list[int]  # Those that failed on the way.
+    failed: list[int]  # The storages that will have no value.
+
+
+# Requests
+
+
+@dataclass
+class Request(Message, Generic[T]):
+    """Its reply holds a `T`, or else the pending errors."""
+
+    ticket: int = field(default=0, kw_only=True)
+
+
+@dataclass
+class Synchronize(Request[None]):
+    pass
+
+
+@dataclass
+class Check(Request[None]):
+    """Fails if one of these storages has no value."""
+
+    handles: list[int]
+
+
+@dataclass
+class Assess(Request[Damage]):
+    """The one request that pending errors do not hold up."""
+
+
+@dataclass
+class ListDevices(Request[list[str]]):
+    pass
+
+
+@dataclass
+class QueryDevice(Request[Any]):
+    device: str
+    question: str  # A function of the device's module, such as `torch.cuda`.
+
+
+@dataclass
+class GetRandom(Request[Any]):
+    device: str
+    generator: int | None
+    part: RandomPart
+
+
+@dataclass
+class ChooseAttention(Request[int]):
+    device: str
+    tensors: list[Any]
+    options: tuple[Any, ...]
+    named: dict[str, Any]
+
+
+@dataclass
+class HasPackage(Request[bool]):
+    name: str
+
+
+@dataclass
+class HasOperator(Request[bool]):
+    name: str
+    module: str | None  # The one that defines it on the client.
+
+
+@dataclass
+class RunTrial(Request[tuple[bytearray, float]]):
+    """Runs one of `protocol.trials` natively."""
+
+    device: str
+    name: str
+
+
+@dataclass
+class Call(Request[CallResults]):
+    """A Python call. Its pickles refer to `attachments` by position."""
+
+    is_op = True
+    device: str
+    function: int | str  # The handle of a pickle, or the name of a worker function.
+    arguments: bytes
+    attachments: list[tuple[Any, ...]]
+    mirrors: list[tuple[int, Any, dict[int, Any]]]  # Handle, new state and gradients.
+    grad_enabled: bool
+    inference: bool
+    autocast: Any  # A dtype, or None.
+    watch_arguments: bool  # Whether to report changes to arguments that went by value.
+    keep_result: bool  # Whether the result stays on the worker, whatever it is.
+
+
+# Events
+
+
+class Event(Message):
+    """From the worker or its supervisor, unasked."""
+
+
+@dataclass
+class Hello(Event):
+    pid: int
+    host: str
+    python: str
+    torch: str
+    byteorder: str
+    devices: list[str]
+
+
+@dataclass
+class Unfit(Event):
+    python: str
+    torch: str  # Empty if it cannot be imported.
+    problem: str
+
+
+@dataclass
+class Beat(Event):
+    pass
+
+
+@dataclass
+class Progress(Event):
+    """How much more has run since the last of these."""
+
+    commands: int
+    nbytes: int
+    failing: bool  # Whether an error is pending.
+
+
+@dataclass
+class Printed(Event):
+    stream: str
+    text: str
+
+
+@dataclass
+class Warned(Event):
+    classes: list[list[str]]
+    message: str
+    filename: str
+    line: int
+
+
+@dataclass
+class Fatal(Event):
+    reason: str
+
+
+@dataclass
+class Exited(Event):
+    code: int
+
+
+# Notices
+
+
+class Notice(Message):
+    """To a worker, outside the order of commands."""
+
+
+@dataclass
+class Interrupt(Notice):
+    ticket: int
+
+
+@dataclass
+class PeerLost(Notice):
+    route: int
+    error: dict[str, Any]
+
+
+@dataclass
+class Piece(Notice):
+    """From another worker: its blob is part of a tensor."""
+
+    copy: int
+    number: int
+
+
+@dataclass
+class Refusal(Notice):
+    """From another worker: the source of a copy has no value."""
+
+    copy: int
+    error: dict[str, Any]
+
+
+@dataclass
+class Credit(Notice):
+    """From another worker: it has consumed a piece."""
+
+    route: int
+    nbytes: int

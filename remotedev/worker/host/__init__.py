@@ -1,0 +1,1 @@
+"""The worker's parent process and its output. Nothing here imports torch."""

@@ -1,0 +1,235 @@
+"""Runs Python code for the client: `dev.run`, and the methods of objects and modules."""
+
+import contextlib
+import marshal
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...wire.messages import Call, CallResults, KeptGraph
+from .. import graphs
+from ..devices import Devices
+from ..failures import Failures
+from ..port import Port
+from ..results import Results, methods_of
+from ..store import Store
+from .inputs import Input, handles_in, parameter_at, tensor_at
+from .modules import Mirrored
+from .unpickling import Unpickler, Watch, missing_package
+
+
+def _load_own_state(module: nn.Module, state: dict[str, Any]) -> Any:
+    return tuple(module.load_state_dict(state, strict=False))
+
+
+def _attribute(owner: Any, name: str) -> tuple[bool, Any]:
+    if name in methods_of(owner):
+        return True, None
+    return False, getattr(owner, name)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "call": lambda owner, /, *args, **kwargs: owner(*args, **kwargs),
+    "method": lambda owner, name, /, *args, **kwargs: getattr(owner, name)(*args, **kwargs),
+    "attribute": _attribute,
+    "identity": lambda value: value,
+    "load_state": _load_own_state,
+    "operator": lambda owner, name, *args: getattr(operator, name)(owner, *args),
+    **{f.__name__: f for f in (setattr, delattr, len, iter, next, str, bool, dir)},
+}
+
+
+class _CallResults(Results):
+    """Also knows the modules that the client mirrors."""
+
+    def __init__(self, store: Store, inputs: list[Any], mirrors: list[Mirrored]) -> None:
+        super().__init__(store, inputs)
+        self._mirrors = mirrors
+        self.held: dict[int, list[Any]] = {}  # Tensors that came with an object, by id.
+
+    def other(self, value: Any) -> Any:
+        if id(value) in self.held:
+            return self.held[id(value)]
+        for index, mirror in enumerate(self._mirrors):
+            if id(value) in mirror.numbers:
+                return ["module", index, mirror.numbers[id(value)]]
+        return super().other(value)
+
+
+class Calls:
+    def __init__(self, store: Store, failures: Failures, devices: Devices, port: Port) -> None:
+        self._store = store
+        self._failures = failures
+        self._devices = devices
+        self._port = port
+
+    def run(self, call: Call) -> Any:
+        ticket, mirrors_sent = call.ticket, call.mirrors
+        store, device = self._store, torch.device(call.device)
+        self._devices.select(device)
+        mirrors: list[Mirrored] = [store.table[handle][0] for handle, _, _ in mirrors_sent]
+        if self._failures.failed and self._failures.blame(_handles(call, mirrors)):
+            return None
+        values: list[Any] = []
+        inputs: dict[int, Input] = {}
+        for mirror, (_, state, _) in zip(mirrors, mirrors_sent, strict=True):
+            if state:
+                mirror.follow(store, *state)
+        for kind, *details in call.attachments:
+            values.append(self._attachment(kind, details, mirrors))
+            if isinstance(values[-1], Input):
+                inputs[len(values) - 1], values[-1] = values[-1], values[-1].tensor
+        for mirror, (_, _, gradients) in zip(mirrors, mirrors_sent, strict=True):
+            for index, (tensor, role) in enumerate(mirror.tensors):
+                gradient = tensor_at(store, gradients[index]) if index in gradients else None
+                inputs[len(values)] = Input(tensor, role, gradient, is_copy=False)
+                values.append(tensor)
+        before = [mirror.fingerprint() for mirror in mirrors]
+        try:
+            value, changed = self._port.interruptibly(ticket, lambda: self._invoke(call, values))
+        finally:
+            _restore_thread_state()
+        results = store.table[ticket] = _CallResults(store, values, mirrors)
+        results.records_history = call.grad_enabled and any(x.tracked for x in inputs.values())
+        for index, (kind, handle, *_) in enumerate(call.attachments):
+            for number, tensor in enumerate(store.table[handle][1] if kind == "object" else ()):
+                results.held[id(tensor)] = ["held", index, number]
+        written, moved, new_gradients, frozen = _changes(inputs, results)
+        modules = [
+            [index, mirror.describe(results)]
+            for index, mirror in enumerate(mirrors)
+            if mirror.fingerprint() != before[index]
+        ]
+        encoded = _kept(value, device, results) if call.keep_result else results.encode(value)
+        graph, cut_off = _graph(inputs, results, device) if call.grad_enabled else (None, [])
+        reply: CallResults = {
+            **results.message(encoded, moved),
+            "changed": changed,
+            "written": written,
+            "gradients": new_gradients,
+            "requires_grad": frozen,
+            "modules": modules,
+            "graph": graph,
+            "cut_off": cut_off,
+        }
+        return reply, results.blob
+
+    def _attachment(self, kind: str, details: list[Any], mirrors: list[Mirrored]) -> Any:
+        store = self._store
+        match kind, details:
+            case "tensor", [location, role, is_parameter, gradient, is_copy]:
+                leaf = (parameter_at if is_parameter else tensor_at)(store, location)
+                return Input(leaf, role, gradient and tensor_at(store, gradient), is_copy)
+            case "object", [handle]:
+                return store.table[handle][0]
+            case "generator", [handle]:
+                return store.table[handle]
+            case "module", [index, number]:
+                return mirrors[index].nodes[number]
+            case "device", [name]:
+                return torch.device(name)
+            case "code", [handle]:
+                if isinstance(store.table[handle], bytes):
+                    store.table[handle] = marshal.loads(store.table[handle])
+                return store.table[handle]
+        raise ValueError(f"unknown attachment {kind!r}")
+
+    def _invoke(self, call: Call, values: list[Any]) -> tuple[Any, list[Any]]:
+        try:
+            if isinstance(call.function, str):
+                function = _FUNCTIONS[call.function]
+                args, kwargs = Unpickler(call.arguments, values).load()
+            else:
+                unpickler = Unpickler(self._store.table[call.function] + call.arguments, values)
+                function, (args, kwargs) = unpickler.load(), unpickler.load()
+        except ModuleNotFoundError as error:
+            raise missing_package(error) from None
+        watch = Watch(dict(enumerate(args)) | kwargs if call.watch_arguments else {}, values)
+        with contextlib.ExitStack() as modes:
+            if call.inference:
+                modes.enter_context(torch.inference_mode())
+            if call.autocast:
+                modes.enter_context(torch.autocast(call.device.partition(":")[0], call.autocast))
+            torch.set_grad_enabled(call.grad_enabled)
+            value = function(*args, **kwargs)
+        return value, watch.changed()
+
+
+def _restore_thread_state() -> None:
+    torch.set_grad_enabled(True)
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _handles(call: Call, mirrors: list[Mirrored]) -> list[int]:
+    """The storages that the call reads. A failed gradient bars it as a failed tensor does."""
+    locations: list[Any] = []
+    handles = []
+    for kind, *details in call.attachments:
+        if kind == "tensor":
+            locations += filter(None, (details[0], details[3]))
+    for mirror, (_, state, gradients) in zip(mirrors, call.mirrors, strict=True):
+        locations += gradients.values()
+        if state:
+            locations += [location for location, _ in state[1]]
+        else:
+            handles += mirror.handles
+    return handles + [handle for location in locations for handle in handles_in(location)]
+
+
+def _changes(inputs: dict[int, Input], results: Results) -> tuple[list[Any], ...]:
+    written, moved, gradients, frozen = [], [], [], []
+    for index, given in inputs.items():
+        if given.was_written():
+            written.append(index)
+        if given.was_moved():
+            moved.append([index, results.add_tensor(given.tensor)])
+        if given.leaf.is_leaf:
+            if given.leaf.grad is not given.gradient:
+                gradients.append([index, results.encode(given.leaf.grad)])
+            if given.leaf.requires_grad != given.tracked:
+                frozen.append([index, given.leaf.requires_grad])
+    return written, moved, gradients, frozen
+
+
+def _kept(value: Any, device: torch.device, results: Results) -> Any:
+    if isinstance(value, torch.Tensor):
+        return results.encode(value)
+    if not isinstance(value, nn.Module):
+        return results.keep(value)
+    # One that its factory has placed, perhaps over several devices, stays where it is.
+    if all(tensor.is_cpu for tensor in (*value.parameters(), *value.buffers())):
+        value.to(device)
+    mirror = Mirrored(value)
+    return ["mirror", results.keep(mirror, [])[1], mirror.describe(results)]
+
+
+def _graph(
+    inputs: dict[int, Input], results: Results, device: torch.device
+) -> tuple[KeptGraph | None, list[Any]]:
+    """Which results join the client's graph, and which have a history that cannot."""
+    outputs = [(["tensor", i], t) for i, t in enumerate(results.tensors) if t.grad_fn is not None]
+    outputs += [(["input", i], x.tensor) for i, x in inputs.items() if x.has_new_history()]
+    tracked = [index for index, given in inputs.items() if given.tracked]
+    leaves = [inputs[index].leaf for index in tracked]
+    masks, predictable = [0] * len(outputs), True
+    if tracked and outputs:
+        masks, predictable = graphs.reach(leaves, [tensor for _, tensor in outputs])
+    joined = [index for index, mask in enumerate(masks) if mask or not predictable]
+    cut_off = [
+        name[1] for i, (name, _) in enumerate(outputs) if i not in joined and name[0] == "tensor"
+    ]
+    if not joined:
+        return None, cut_off
+    token = graphs.token_for(leaves, [outputs[index][1] for index in joined], device)
+    graph: KeptGraph = {
+        "token": results.add_tensor(token),
+        "inputs": tracked,
+        "outputs": [outputs[index][0] for index in joined],
+        "masks": [hex(masks[index]) for index in joined] if predictable else None,
+    }
+    return graph, cut_off

@@ -1,0 +1,25 @@
+"""Where a worker starts. Torch is imported only after the supervisor has forked."""
+
+import sys
+from functools import partial
+from typing import Any, NoReturn
+
+from ..wire.messages import Unfit
+from .host.output import Output
+from .host.supervisor import supervise
+
+
+def main(options: dict[str, Any]) -> NoReturn:
+    supervise(partial(_work, options), options["beat_seconds"])
+
+
+def _work(options: dict[str, Any], source: int, output: Output) -> None:
+    try:
+        import torch  # noqa: F401
+
+        from .serve import serve
+    except Exception as error:
+        version = str(getattr(sys.modules.get("torch"), "__version__", ""))
+        output.announce(Unfit(sys.executable, version, f"{type(error).__name__}: {error}"))
+    else:
+        serve(source, output, options)

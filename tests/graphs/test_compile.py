@@ -1,0 +1,100 @@
+"""`torch.compile` with the "remote" backend."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from remotedev import RemoteModule
+
+from .. import models
+from ..support import assert_agrees, assert_same, counting, tied_net, train
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, device, **options):
+    return (
+        function if device.type == "cpu" else torch.compile(function, backend="remote", **options)
+    )
+
+
+def test_trains_to_the_local_losses_and_weights(linked):
+    model = tied_net().to(linked)
+    assert_same(train(model, linked, forward=compiled(model, linked)), train(tied_net(), "cpu"))
+
+
+@pytest.mark.parametrize(
+    "options", [{"backend": "remote", "options": {"compiler": "inductor"}}, {}]
+)
+def test_the_worker_compiles_with_inductor(dev, options):
+    model = tied_net().to(dev)
+    result = train(model, dev, forward=torch.compile(model, **options))
+    assert_same(result, train(tied_net(), "cpu"), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("make", [models.conv_net, models.transformer])
+def test_a_graph_is_one_command_each_way(dev, make):
+    def program(device):
+        net, x, _ = make()
+        if x.dim() == 4:
+            x = x.contiguous(memory_format=torch.channels_last)
+        forward, x = compiled(net.to(device).eval(), device, fullgraph=True), x.to(device)
+        forward(x).sum().backward()
+        seed = torch.ones(6, 4, device=device)
+        with counting(dev) as grown:
+            gradients = torch.autograd.grad(out := forward(x), list(net.parameters()), seed)
+        assert device != dev or (grown["ops"], grown["round_trips"]) == (2, 0)
+        assert grown["bytes_sent"] < 10_000
+        return out, gradients
+
+    assert_agrees(program, dev, rtol=1e-4, atol=1e-4)
+
+
+FUNCTIONS = {
+    "views of inputs": lambda x: (x.t()[1:], x[0]),
+    "views of results": lambda x: ((y := x + 1)[1:], y.t(), y[:, ::2]),
+    "mutation": lambda x: x.add_(1) * 2,
+    "graph break": lambda x: x * 2 if x.sum().item() > 0 else x * 3,
+    "data-dependent shape": lambda x: x[x > 0] + 1,
+    "constants and factories": lambda x: (
+        x * torch.tensor([2.0], device=x.device) + torch.arange(4, device=x.device)
+    ),
+    "cpu work": lambda x: x.cpu().sin().to(x.device) + 1,
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_function_agrees_as_shapes_change(dev, name):
+    def program(device):
+        function, results = compiled(FUNCTIONS[name], device), []
+        for rows in (3, 5, 6):
+            x = torch.randn(rows + 1, 4).to(device)[1:]
+            out = function(x)
+            (out[0] if isinstance(out, tuple) else out).mul_(2)
+            results += x, out
+        return results
+
+    assert_agrees(program, dev)
+
+
+def test_autocast_inside_a_graph(dev):
+    def function(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return x @ x
+
+    assert_agrees(lambda device: compiled(function, device)(torch.randn(3, 3).to(device)), dev)
+
+
+def test_a_bad_option_is_named(dev):
+    with pytest.raises(Exception, match="takes one option"):
+        compiled(torch.sin, dev, options={"compiler": "gcc"})(torch.ones(1, device=dev))
+
+
+def test_a_remote_module_inside_compiled_code(dev):
+    model = RemoteModule(tied_net(), dev)
+    forward = compiled(lambda x: model(x * 1) * 1, dev)
+    assert_same(train(model, dev, forward=forward), train(tied_net(), "cpu"))

@@ -1,0 +1,210 @@
+"""The worker's own kernels, autocast, and the settings that change results."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from ..support import assert_agrees, counting, run_script
+
+
+def gradients(outputs, leaves, **options):
+    return torch.autograd.grad(sum(out.square().sum() for out in outputs), leaves, **options)
+
+
+@pytest.mark.parametrize(
+    "form", ["plain", "causal", "boolean", "additive", "grouped", "dropout", "3d"]
+)
+def test_attention(dev, form):
+    def program(device):
+        q, k, v = leaves = [torch.randn(2, 4, 5, 8).to(device).requires_grad_() for _ in range(3)]
+        masks = {"boolean": torch.rand(5, 5) < 0.8, "additive": torch.randn(2, 1, 5, 5)}
+        k, v = (k[:, :2], v[:, :2]) if form == "grouped" else (k, v)
+        q, k, v = (q[0], k[0], v[0]) if form == "3d" else (q, k, v)
+        torch.manual_seed(1)
+        out = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            masks[form].to(device) if form in masks else None,
+            0.5 * (form == "dropout"),
+            form == "causal",
+            enable_gqa=form == "grouped",
+        )
+        return out, out.stride(), gradients([out], leaves)
+
+    assert_agrees(program, dev, rtol=0, atol=0)
+
+
+def test_attention_memory_is_linear_in_training(dev):
+    def held(length):
+        q = torch.randn(1, 2, length, 8, device=dev, requires_grad=True)
+        before = torch.remote.memory_allocated(dev)
+        out = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+        return torch.remote.memory_allocated(dev) - before, out
+
+    assert held(2048)[0] == 4 * held(512)[0]
+    with sdpa_kernel(SDPBackend.MATH):
+        assert held(2048)[0] > 10 * held(512)[0]
+
+
+def test_attention_does_not_wait_for_each_new_length(dev):
+    q, cache = torch.ones(1, 2, 1, 8, device=dev), torch.ones(1, 2, 60, 8, device=dev)
+    with counting(dev) as grown:
+        for length in range(2, 60):
+            F.scaled_dot_product_attention(q, cache[:, :, :length], cache[:, :, :length])
+    assert grown["round_trips"] <= 1
+
+
+def recurrent(kind, device, **options):
+    layer = kind(3, 5, num_layers=2, bidirectional=True, batch_first=True, **options).to(device)
+    return layer, torch.randn(2, 4, 3).to(device).requires_grad_()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("form", ["plain", "packed", "checkpoint", "offload", "twice", "autocast"])
+def test_recurrent_layers(dev, kind, form, monkeypatch):
+    # oneDNN has no bfloat16 LSTM on some CPUs.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", form != "autocast")
+
+    def program(device):
+        layer, x = recurrent(kind, device, dropout=0.5)
+        torch.manual_seed(1)
+        contexts = {
+            "offload": torch.autograd.graph.save_on_cpu(),
+            "autocast": torch.autocast(device.type, torch.bfloat16),
+        }
+        with contexts.get(form, contextlib.nullcontext()):
+            if form == "packed":
+                out = layer(nn.utils.rnn.pack_padded_sequence(x, [4, 2], batch_first=True))[0].data
+            else:
+                out = (
+                    checkpoint(layer, x, use_reentrant=False) if form == "checkpoint" else layer(x)
+                )[0]
+        first = gradients([out], [x, *layer.parameters()], create_graph=form == "twice")
+        return out, first, gradients(first[:1], list(layer.parameters())) if form == "twice" else ()
+
+    assert_agrees(program, dev)
+
+
+def test_a_recurrent_layer_is_one_op_each_way(dev):
+    layer, x = recurrent(nn.LSTM, dev)
+    state = (torch.zeros(4, 2, 5, device=dev),) * 2
+    seed = torch.ones_like(layer(x, state)[0])
+    with counting(dev) as grown:
+        torch.autograd.grad(layer(x, state)[0], x, seed)
+    assert (grown["ops"], grown["round_trips"]) == (2, 0)
+
+
+def test_an_edit_before_backward_is_an_error(dev):
+    layer, x = recurrent(nn.GRU, dev)
+    out = layer(x)[0]
+    with torch.no_grad():
+        layer.weight_hh_l0.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}, {}])
+def test_an_optimizers_op_count_does_not_grow_with_parameters(dev, options):
+    def ops(count):
+        parameters = [torch.ones(3, device=dev, requires_grad=True) for _ in range(count)]
+        optimizer = torch.optim.AdamW(parameters, **options)
+        sum(parameters).sum().backward()
+        optimizer.step()
+        with counting(dev) as grown:
+            optimizer.step()
+        return grown["ops"]
+
+    assert ops(2) == ops(20)
+
+
+def test_autocast_follows_the_cpu_policy_on_a_cpu_worker(dev):
+    def program(device):
+        layer, x = nn.Linear(4, 4).to(device), torch.randn(3, 4).to(device)
+        with torch.remote.device(dev), torch.autocast(device.type):
+            low = layer(layer(x))
+            results = [low, low.softmax(1), F.mse_loss(low, x), torch.cat([low, x]), low.prod()]
+            with torch.autocast(device.type, enabled=False):
+                results.append(layer(x))
+        return results, gradients(results, layer.weight)
+
+    assert_agrees(program, dev, rtol=0, atol=0)
+
+
+def test_grad_scaler(dev):
+    def program(device):
+        layer, history = nn.Linear(4, 2).to(device), []
+        optimizer, scaler = (
+            torch.optim.SGD(layer.parameters(), 0.1),
+            torch.amp.GradScaler(device.type),
+        )
+        for factor in (1.0, float("inf"), 1.0):
+            optimizer.zero_grad()
+            scaler.scale(layer(torch.ones(4).to(device)).sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            history += scaler.get_scale(), layer.weight.clone()
+        return history
+
+    assert_agrees(program, dev)
+
+
+def test_cuda_autocast_warns_once():
+    done = run_script("""
+        import warnings
+        warnings.simplefilter("always")
+        remotedev.spawn("w")
+        x = torch.ones(2, 2, device=RemoteDevice("w"))
+        for _ in range(3):
+            with torch.autocast("cuda"):
+                assert (x @ x).dtype == torch.float32
+    """)
+    assert done.stderr.count("Use torch.autocast(dev.type)") == 1
+
+
+@contextlib.contextmanager
+def changed(setter, value, original):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(original)
+
+
+def test_the_default_dtype_follows(dev):
+    ints = torch.arange(1, 4).to(dev)
+    assert (ints / 3).cpu().dtype == torch.float32
+    with changed(torch.set_default_dtype, torch.float64, torch.float32):
+        assert (ints / 3).tolist() == [1 / 3, 2 / 3, 1]
+
+
+def test_determinism_follows(dev):
+    x, index = torch.zeros(2, device=dev), torch.zeros(1, dtype=torch.int64, device=dev)
+    with changed(torch.use_deterministic_algorithms, True, False):
+        x.put_(index, x[:1].clone())
+        with pytest.raises(RuntimeError, match="deterministic"):
+            dev.synchronize()
+    assert x.put_(index, x[:1] + 1).tolist() == [1, 0]
+
+
+def test_backend_switches_follow(dev):
+    def seen():
+        backends = torch.backends
+        return (
+            torch.get_float32_matmul_precision(),
+            backends.cudnn.benchmark,
+            backends.cudnn.allow_tf32,
+        )
+
+    before = dev.run(seen)
+    with warnings.catch_warnings(), changed(torch.set_float32_matmul_precision, "high", "highest"):
+        warnings.simplefilter("ignore")
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+            assert dev.run(seen) == ("high", True, False)
+    assert dev.run(seen) == before == seen()

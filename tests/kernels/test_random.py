@@ -1,0 +1,70 @@
+"""One random stream per device."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from ..support import assert_agrees, assert_same, run_script
+
+
+def test_a_cpu_worker_draws_the_local_stream(linked):
+    def draws(device):
+        ones = torch.ones(50, device=device)
+        dropped = F.dropout(ones.bfloat16() * 3, 0.3)
+        return (
+            torch.randn(5, device=device),
+            torch.randperm(9, device=device),
+            dropped,
+            torch.rand_like(ones),
+        )
+
+    assert_agrees(draws, linked, rtol=0, atol=0)
+
+
+def test_streams_are_independent(dev, other):
+    torch.manual_seed(3)
+    assert_same(torch.rand(4, device=dev), first := torch.rand(4, device=other))
+    assert_same(torch.rand(4), first)
+
+
+def test_a_seed_set_before_the_device_existed():
+    run_script("""
+        torch.manual_seed(5)
+        local = torch.rand(3)
+        remotedev.spawn("w")
+        assert torch.equal(torch.rand(3, device=RemoteDevice("w")).cpu(), local)
+    """)
+
+
+def test_state_is_saved_and_restored(dev):
+    state = torch.remote.get_rng_state(dev)
+    with torch.random.fork_rng([dev], device_type="remote"):
+        forked = torch.rand(3, device=dev)
+    assert_same(torch.rand(3, device=dev), forked)
+    torch.remote.set_rng_state(state, dev)
+    assert_same(torch.rand(3, device=dev), forked)
+
+
+def test_generators(dev):
+    def program(device):
+        generator = torch.Generator(device=device).manual_seed(5)
+        first = torch.randn(3, device=device, generator=generator)
+        twin = copy.deepcopy(generator)
+        later = [torch.empty_like(first).normal_(generator=each) for each in (generator, twin)]
+        return first, later, torch.rand(3, device=device), generator.initial_seed()
+
+    assert_agrees(program, dev)
+    assert isinstance(torch.Generator(dev), torch.Generator)
+    with pytest.raises(RuntimeError, match="Expected a 'remote' device type for generator"):
+        torch.rand(1, device=dev, generator=torch.Generator())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_dropout(dev, reentrant):
+    x = torch.ones(64, device=dev, requires_grad=True)
+    y = checkpoint(F.dropout, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert_same(x.grad, y)

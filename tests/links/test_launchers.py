@@ -1,0 +1,178 @@
+"""ssh, launchers and the doctor, against a real sshd."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import remotedev
+from remotedev import ConnectError, RemoteDevice
+
+from ..support import free_port, run_command, run_script
+
+
+def connect(sshd, host="testbox", python=sys.executable, **options):
+    return remotedev.connect(
+        "far", f"ssh://{host}", python=python, ssh_options=sshd.options, **options
+    )
+
+
+def interpreter(path, folder):
+    """A Python that sees only the standard library and `folder`."""
+    path.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}" exec {sys.executable} -S "$@"\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """It has torch and what torch needs, and an awkward name."""
+    folder = tmp_path_factory.mktemp("bare")
+    needs = "torch torchgen functorch typing_extensions sympy mpmath filelock fsspec jinja2 "
+    needs += "markupsafe networkx nvidia"
+    for spec in filter(None, map(importlib.util.find_spec, needs.split())):
+        place = Path(next(iter(spec.submodule_search_locations or [spec.origin])))
+        (folder / place.name).symlink_to(place)
+    return interpreter(folder / "my python;$(touch x)'", folder)
+
+
+def test_one_line_is_enough(sshd):
+    script = f"""
+        dev = RemoteDevice("ssh://testbox/cpu?python={sys.executable}")
+        x = torch.ones(2, device=dev)
+        assert RemoteDevice("ssh://testbox") == dev and dev.worker == "testbox"
+        assert (x + 1).tolist() == [2, 2]
+    """
+    run_script(script, env=sshd.environment)
+
+
+@pytest.mark.parametrize("host", ["noisybox", "jumpedbox"])
+def test_login_noise_and_jump_hosts(sshd, host):
+    with connect(sshd, host):
+        assert torch.ones(2, device=RemoteDevice("far")).sum().item() == 2
+
+
+def test_the_far_side_needs_only_torch(sshd, bare_python, tmp_path, monkeypatch):
+    package = tmp_path / "my_project"
+    package.mkdir()
+    (package / "__init__.py").write_text("")
+    (package / "lazy.py").write_text("from .constants import TEN\n")
+    (package / "constants.py").write_text("TEN = 10\n")
+    (package / "nets.py").write_text(
+        "import torch, remotedev\nfrom remotedev import RemoteDevice\nSCALE = 1\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        from .lazy import TEN\n"
+        "        return x * SCALE * TEN\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    nets = importlib.import_module("my_project.nets")
+    nets.SCALE = 3
+    with connect(sshd, python=bare_python):
+        dev = RemoteDevice("far")
+        assert dev.run(importlib.util.find_spec, "remotedev") is None
+        assert dev.create(nets.Net)(torch.ones(1)).item() == 30
+        assert dev.run(lambda x: nets.Net()(x), torch.ones(1)).item() == 30
+        with pytest.raises(ModuleNotFoundError, match=r"'_pytest.*' on the worker. Install"):
+            dev.run(pytest.approx, 1)
+
+
+def test_a_tilde_is_the_far_sides_home(sshd):
+    with connect(sshd, python=f"~/{os.path.relpath(sys.executable, Path.home())}") as worker:
+        assert worker.devices[0] == "cpu"
+
+
+def test_prints_and_warnings_reach_the_user(linked, capsys):
+    def noisy():
+        import warnings
+
+        print("from Python")
+        os.write(1, b"from C\n")
+        warnings.warn("careful", FutureWarning, stacklevel=1)
+        return 1
+
+    with pytest.warns(FutureWarning, match="careful"):
+        assert linked.run(noisy) == 1
+    assert capsys.readouterr().out == "from Python\n"
+
+
+@pytest.mark.parametrize(
+    ("host", "python", "cause"),
+    [
+        (f"testbox:{free_port()}", "python3", "unreachable"),
+        ("lockedbox", "python3", "refused authentication"),
+        ("strangebox", "python3", "did not accept the host key"),
+        ("testbox", "/nowhere/python", "Python was not found"),
+    ],
+    ids=["closed port", "wrong key", "unknown host key", "no python"],
+)
+def test_a_failed_step_is_named(sshd, host, python, cause):
+    with pytest.raises(ConnectError, match=cause):
+        connect(sshd, host, python)
+
+
+def test_no_torch(sshd, tmp_path):
+    with pytest.raises(ConnectError, match=r"cannot import torch.*python="):
+        connect(sshd, python=interpreter(tmp_path / "python", tmp_path))
+
+
+def test_an_old_torch_gives_both_versions(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '1.13.1'\n")
+    with pytest.raises(ConnectError, match=r"has torch 1.13.1, and this program has torch 2\."):
+        remotedev.connect("far", [], python=interpreter(tmp_path / "python", tmp_path))
+
+
+def test_a_silent_host_times_out(sshd):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        with pytest.raises(ConnectError, match="timed out"):
+            connect(sshd, f"testbox:{mute.getsockname()[1]}", timeout=1)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ssh://-oProxyCommand=id",
+        "ssh://-l@testbox",
+        "ssh://testbox;id",
+        "ssh://$(id)@testbox",
+        "ssh://a%20b@testbox",
+        "ssh://test\nbox",
+        "ssh://testbox:port",
+        "ssh://testbox?python=-c",
+        "ssh://testbox?pyton=x",
+        "ssh://me:secret@testbox",
+        "ssh://",
+        "testbox",
+    ],
+)
+def test_nothing_in_a_url_becomes_an_option_or_a_command(sshd, url):
+    with pytest.raises(ValueError):
+        remotedev.connect("far", url, ssh_options=sshd.options)
+
+
+def test_launchers(sshd):
+    for launcher in (["env", "MARK=1"], ["ssh", *sshd.options, "testbox", "export MARK=1;"]):
+        with remotedev.connect("far", launcher, python=sys.executable, threads=1):
+            assert RemoteDevice("far").run(
+                lambda: (os.environ["MARK"], torch.get_num_threads())
+            ) == ("1", 1)
+    with pytest.raises(ConnectError, match="no-such-launcher"):
+        remotedev.connect("far", ["no-such-launcher"])
+
+
+def test_doctor(sshd):
+    doctor = [sys.executable, "-m", "remotedev", "doctor"]
+    report = run_command([*doctor, f"ssh://testbox?python={sys.executable}"], env=sshd.environment)
+    for fact in (torch.__version__, "cpu: ", "memory free", "round trip", "MB/s"):
+        assert fact in report.stdout
+    failed = subprocess.run(
+        [*doctor, "lockedbox"], env=sshd.environment, capture_output=True, text=True
+    )
+    assert failed.returncode == 1
+    assert "ssh-copy-id" in failed.stderr
+    assert "Traceback" not in failed.stderr
