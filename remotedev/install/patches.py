@@ -124,7 +124,7 @@ PATCHES = [
     ),
     Patch(
         "torch.distributed.rpc.api:_finalize_shutdown "
-        "torch.distributed.rpc.api:TensorPipeAgent.join",
+        "torch.distributed.rpc:TensorPipeAgent.join",
         "shutting down would wait for ever for the call that a relay holds",
         replacements.close_rpc_workers,
     ),

@@ -104,5 +104,5 @@ FAKED_WELL_ON_CPU = re.compile(
 # Composites whose C++ reads a tensor's memory as if it were on the CPU.
 READING_POINTERS = re.compile(
     r"aten::(_?fbgemm_|choose_qparams_optimized|quantized_\w+_cell|_saturate_weight_to_fp16"
-    r"|_rowwise_prune|_wrapped_)"
+    r"|_rowwise_prune|_wrapped_|_reshape_from_tensor|_sobol_engine_)"
 )

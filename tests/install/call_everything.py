@@ -19,7 +19,9 @@ import remotedev
 # These act on the process rather than on a tensor.
 NOT_FOR_TENSORS = re.compile(
     r"set_(?!$)|use_|manual_seed|compile|fork|wait|import_ir|init_num|autocast_|thread_safe|typename"
+    r"|PyTorchFile"
 )
+FRAGILE = "_thnn_differentiable"  # Nonsense crashes these with CPU tensors too.
 DTYPES = [torch.float32] * 4 + [torch.int64, torch.uint8, torch.int8, torch.bool, torch.float16]
 
 
@@ -88,7 +90,7 @@ def everything():
             yield f"{kind.__name__}.{name}", python_calls(None, name, subject)
     composites = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
     for name in sorted(composites):
-        if name.startswith(("aten::", "quantized::", "_quantized::")):
+        if name.startswith(("aten::", "quantized::", "_quantized::")) and FRAGILE not in name:
             yield name, schema_calls(name)
 
 

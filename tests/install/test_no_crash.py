@@ -11,7 +11,7 @@ SCRIPT = Path(__file__).with_name("call_everything.py")
 
 @pytest.mark.timeout(1500)
 def test_every_function_works_or_raises(request, tmp_path):
-    step = 1 if request.config.getoption("--full") else 7
+    step = 1 if request.config.getoption("--full") else 3
     first, called, crashed = 0, 0, []
     while True:
         command = [sys.executable, SCRIPT, str(first), str(step)]

@@ -1,4 +1,4 @@
-"""Builds the library that takes the place of CUDA's. It needs Linux, g++ and CUDA's crt headers."""
+"""Builds the library that takes the place of CUDA's. It needs Linux, g++ and CUDA's headers."""
 
 import contextlib
 import hashlib

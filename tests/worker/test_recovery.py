@@ -1,0 +1,234 @@
+"""After a late error is caught, training is where it would be after catching it locally."""
+
+import copy
+import io
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+from ..support import assert_same, bad_lookup, counting, host
+
+LATE = IndexError, RuntimeError
+
+
+class Rebinding(optim.Optimizer):
+    """Writes nothing in place, as research code often does not."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] = group.get("steps", 0) + 1
+            for p in group["params"]:
+                self.state[p]["mean"] = 0.5 * self.state[p].get("mean", 0) + p.grad
+                p.data = p.data - group["lr"] / group["steps"] * self.state[p]["mean"]
+
+
+def all_optimizers():
+    for name, kind in vars(optim).items():
+        if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and name != "Optimizer":
+            accepted = kind.__init__.__code__.co_varnames
+            options = {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
+            options |= {"max_iter": 3, "lr": 0.1} if name == "LBFGS" else {}
+            ways = [{"foreach": True}, {"foreach": False}] if "foreach" in accepted else [{}]
+            for way in ways + [{"fused": True}] * ("fused" in accepted):
+                yield pytest.param(kind, options | way, id=f"{name}{way or ''}")
+    yield pytest.param(Rebinding, {}, id="Rebinding")
+
+
+def train(device, kind, options, scaled, seed):
+    """Each block of steps has one handler and one wait, so several steps may follow a failure."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    table = nn.Embedding(5, 3, sparse=kind is optim.SparseAdam).to(device)
+    optimizer = kind(table.parameters(), **options)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scaler = torch.amp.GradScaler(device.type, 4.0, growth_interval=2, enabled=scaled)
+    uses_closure = kind is optim.LBFGS or (not scaled and kind is not Rebinding and seed % 2)
+
+    def loss_of(fault):
+        optimizer.zero_grad()
+        rows = torch.tensor([0, 9 if fault == "forward" else 3], device=device)
+        loss = F.cross_entropy(table(rows), torch.tensor([1, 2], device=device))
+        scaler.scale(loss).backward()
+        if fault == "metric":  # The gradients do not depend on this one.
+            bad_lookup(device)
+        return loss
+
+    history = []
+    for block in range(6):
+        faults = chance.choices([None, "forward", "metric"], [4, 1, 1], k=chance.randint(1, 3))
+        faults[0] = "forward" if block == 0 and seed < 2 else faults[0]
+        try:
+            for fault in faults:
+                if uses_closure:
+                    optimizer.step(lambda: loss_of(fault))  # noqa: B023
+                else:
+                    loss_of(fault)
+                    scaler.step(optimizer)
+                    scaler.update()
+                scheduler.step()
+            table.weight.sum().item()
+            raised = False
+        except LATE:
+            raised = True
+        state = [optimizer.state_dict(), scheduler.state_dict(), scaler.state_dict()]
+        leaves = torch.utils._pytree.tree_flatten_with_path(host([raised, table.weight, state]))[0]
+        history.append({str(path): x for path, x in leaves if not isinstance(x, (str, type(None)))})
+    return history
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize(("kind", "options"), all_optimizers())
+def test_training_with_failures_at_random_steps(request, dev, kind, options, scaled):
+    scaled &= kind is not optim.LBFGS  # Torch's scaler takes no closure.
+    for seed in range(20) if request.config.getoption("--full") else (1, 2):
+        given = kind, options, scaled, seed
+        assert_same(train(dev, *given), train(torch.device("cpu"), *given), rtol=1e-4, atol=1e-5)
+
+
+def stepped(dev, kind=optim.Adam, size=3):
+    weight = nn.Parameter(torch.ones(size, device=dev))
+    weight.grad = torch.ones_like(weight)
+    optimizer = kind([weight])
+    optimizer.step()
+    return weight, optimizer
+
+
+def test_any_number_of_steps_may_follow_a_failure(dev):
+    weight, optimizer = stepped(dev, lambda p: optim.SGD(p, momentum=0.9))
+    scheduler, before = lr_scheduler.StepLR(optimizer, 100), weight.tolist()
+    bad_lookup(dev)
+    for _ in range(4200):
+        optimizer.step()
+        scheduler.step()
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 1e-3)
+    assert weight.tolist() == before
+
+
+def test_an_interrupted_step_is_closed(dev):
+    class Interrupted(optim.SGD):
+        def step(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        stepped(dev, Interrupted)
+    count = torch.zeros(1, device=dev)
+    bad_lookup(dev)
+    count += 1
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert count.item() == 1
+
+
+def test_a_step_that_fails_keeps_what_it_had_changed_and_loses_no_weight(dev):
+    class Failing(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            first, second, third = self.param_groups[0]["params"]
+            first.add_(1)
+            self.state[second]["made"] = bad_lookup(dev)
+            second.data = second.data + 1
+            third.add_(1)
+
+    weights = [nn.Parameter(torch.zeros(1, device=dev)) for _ in range(3)]
+    (optimizer := Failing(weights)).step()
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert ([weight.item() for weight in weights], optimizer.state) == ([1, 0, 0], {})
+
+
+def test_state_that_was_loaded_after_the_failure_is_kept(dev):
+    _, optimizer = stepped(dev)
+    saved = copy.deepcopy(optimizer.state_dict())
+    optimizer.step()
+    bad_lookup(dev)
+    optimizer.step()
+    optimizer.load_state_dict(saved)
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert_same(optimizer.state_dict()["state"], saved["state"])
+
+
+def test_steps_keep_no_memory_alive(dev):
+    before = torch.remote.memory_allocated(dev)
+    weight, optimizer = stepped(dev, Rebinding, 2**20)
+    with counting(dev) as grown:
+        for _ in range(20):
+            optimizer.step()
+    assert grown["round_trips"] == 20
+    assert torch.remote.memory_allocated(dev) - before == 3 * weight.nbytes
+    weight, optimizer = stepped(dev, size=2**20)
+    optimizer.step()
+    del weight, optimizer
+    assert torch.remote.memory_allocated(dev) == before
+
+
+def test_only_the_worker_with_the_failure_skips_its_part_of_a_step(dev, other):
+    weights = [nn.Parameter(torch.zeros(1, device=device)) for device in (dev, other)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    bad_lookup(dev)
+    (optimizer := optim.Adam(weights, lr=1)).step()
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert [round(weight.item()) for weight in weights] == [0, -1]
+    assert list(optimizer.state) == weights[1:]
+
+
+@pytest.mark.parametrize("call", ["one_hot", "backward"])
+def test_a_failed_calls_own_result_does_not_read(dev, call):
+    index, x = torch.tensor([0, 1], device=dev), torch.ones(3, device=dev, requires_grad=True)
+    picked = x[index]
+    index.data += 4
+    result = F.one_hot(index, 3) if call == "one_hot" else torch.autograd.grad(picked.sum(), x)[0]
+    for use in dev.synchronize, result.tolist:
+        with pytest.raises(LATE, match="out of bounds"):
+            use()
+
+
+def test_a_tensor_that_the_program_made_survives_a_failed_write(dev):
+    index, ones = torch.tensor([9], device=dev), torch.ones(1, device=dev)
+    x = torch.zeros(3, device=dev)
+    x.index_add_(0, index, ones)
+    with pytest.raises(LATE):
+        dev.synchronize()
+    assert x.tolist() == [0, 0, 0]
+
+
+def test_a_model_can_be_rescued_and_keeps_its_earlier_gradients(dev):
+    model = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)]).to(dev)
+    model[0].bias.sum().backward()
+    x = bad_lookup(dev)
+    (model[0](x) * model[1](x)).sum().backward()
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert all(p.is_cpu for p in model.cpu().parameters())
+    assert [p.grad and p.grad.item() for p in model.parameters()] == [None, 1, None, None]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_failed_save_leaves_the_earlier_file(dev, tmp_path, zipped):
+    path, good = tmp_path / "checkpoint", {"w": torch.ones(2, device=dev)}
+    torch.save(good, path)
+    failed = bad_lookup(dev)
+    for state in (
+        good,
+        good | {"loss": [failed]},
+    ):  # An error that is pending, then one that was raised.
+        with pytest.raises(IndexError):
+            torch.save(state, path, _use_new_zipfile_serialization=zipped)
+        assert_same(torch.load(path), good)
+    bad_lookup(dev)
+    torch.save(torch.ones(1), io.BytesIO())  # It has nothing to do with the worker.
+    with pytest.raises(IndexError):
+        dev.synchronize()
