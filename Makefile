@@ -1,25 +1,46 @@
-# PYTHON makes the virtual environment. Only that environment pins torch.
+# PYTHON makes the virtual environments. Only they pin torch.
 PYTHON ?= python3
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist worksteal
+CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/worker/test_errors.py \
+	tests/ops/test_programs.py tests/session/test_interruptions.py tests/test_saved.py
+CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.cpp)
 
-.PHONY: demo test test-all test-with lint bench
+.PHONY: demo test test-fallback test-cuda test-slow test-all test-with test-mixed lint bench
 
 $(VENV)/.ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[test,lint,bench]'
 	touch $@
 
+$(CUDA_VENV)/.ready: setup.cfg
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 --editable '.[test,test-cuda]'
+	touch $@
+
 demo: $(VENV)/.ready
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.ready
-	$(BIN)/python $(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow' $(ARGS)
 
-# All of torch's operator, module and optimizer data, where `test` takes a slice.
+# The core tests as on a machine with no compiler.
+test-fallback: $(VENV)/.ready
+	REMOTEDEV_NATIVE=0 $(BIN)/python $(PYTEST) -m 'not slow' $(CORE_TESTS) $(ARGS)
+
+# A CUDA build of torch on GPUs that compute nothing. It needs Linux and g++, and no GPU.
+test-cuda: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda $(ARGS)
+
+# The tests that start many processes or move gigabytes.
+test-slow: $(VENV)/.ready
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+# Everything, with every sample, seed and moment where `test` takes a slice.
 test-all: $(VENV)/.ready
-	$(BIN)/python $(PYTEST) --full tests/test_torch_data.py $(ARGS)
+	$(BIN)/python $(PYTEST) --full $(ARGS)
 
 # Against the torch of another interpreter, which is left as it is: make test-with PYTHON=path
 test-with:
@@ -28,12 +49,23 @@ test-with:
 		> "$$(build/other/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
 	build/other/bin/python -c 'import torch; print("torch", torch.__version__)'
 	build/other/bin/python -m pip install --quiet --editable '.[test]'
-	build/other/bin/python $(PYTEST) $(ARGS)
+	build/other/bin/python $(PYTEST) -m 'not slow' $(ARGS)
+
+# The operator samples with another torch at each end: make test-mixed WORKER=path [CLIENT=path]
+CLIENT ?= $(BIN)/python
+test-mixed: $(VENV)/.ready
+	'$(CLIENT)' $(PYTEST) tests/ops/test_torch_data.py --worker-python '$(WORKER)' --full \
+		--samples 3 -k 'strided or channels' $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/python -c 'import subprocess, sys; from remotedev.native import build; sys.exit( \
+		subprocess.call([*sys.argv[1:], "--", *build.compile_flags()]))' \
+		$(BIN)/clang-tidy --quiet remotedev/native/csrc/core.cpp
 
 bench: $(VENV)/.ready
 	$(BIN)/python -m benchmarks $(if $(DEVICE),--device '$(DEVICE)') $(ARGS)

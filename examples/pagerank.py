@@ -3,12 +3,39 @@
 Each worker owns a range of nodes and the edges into them. Repeated edges add up.
 """
 
+import csv
+import math
+
 import devices
-import edge_lists
 import networkx
 import torch
 
 DAMPING = 0.85
+HEADING = ["source", "target", "weight"]
+
+
+def read_edges(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        rows = csv.reader(file, strict=True)
+        try:
+            if next(rows, None) != HEADING:
+                raise ValueError("the first line must be source,target,weight")
+            edges = []
+            for source, target, weight in filter(None, rows):
+                if not (is_name(source) and is_name(target) and 0 <= float(weight) < math.inf):
+                    raise ValueError("expected two names and a weight of zero or more")
+                edges.append((source, target, float(weight)))
+            if not edges:
+                raise ValueError("there are no edges")
+        except (ValueError, csv.Error) as error:
+            raise ValueError(
+                f"{path}, line {rows.line_num or 1}: {error}. Write rows like a,b,0.5"
+            ) from None
+    return edges
+
+
+def is_name(field):
+    return field and field == field.strip()
 
 
 def pagerank(edges, workers):
@@ -43,11 +70,11 @@ def pagerank(edges, workers):
 
 
 parser = devices.parser(__doc__, workers=2)
-parser.add_argument("edge_list", nargs="?", help="source, target and perhaps weight on each line")
+parser.add_argument("edge_list", nargs="?", help="a UTF-8 CSV file headed source,target,weight")
 options = parser.parse_args()
 try:
     made = ((a, b, 1.0) for a, b in networkx.scale_free_graph(2000, seed=0).edges())
-    edges = edge_lists.read(options.edge_list) if options.edge_list else list(made)
+    edges = read_edges(options.edge_list) if options.edge_list else list(made)
 except (OSError, ValueError) as error:
     raise SystemExit(error) from None
 

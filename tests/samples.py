@@ -28,6 +28,13 @@ def parametrize_with_slice(metafunc, cases, share):
     metafunc.parametrize("case", [cases[name] for name in chosen], ids=chosen)
 
 
+def samples_of(op, dtype, requires_grad):
+    """`op.sample_inputs` spends most of its time inspecting the stack."""
+    options = {"num_input_tensors": [3]} if op in foreach_db else {}
+    torch.manual_seed(0)
+    return op.sample_inputs_func(op, "cpu", dtype, requires_grad, **options)
+
+
 def can_be_restrided(op):
     return "as_strided" not in op.name and "resize" not in op.name
 

@@ -3,15 +3,17 @@
 import getpass
 import os
 import shutil
+import socket
 import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .support import eventually, free_port, require, run_command
+from .support import eventually, free_port, require, run_command, running
 
-SSHD = shutil.which("sshd", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+SYSTEM_PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
+SSHD = shutil.which("sshd", path=SYSTEM_PATH)
 
 
 @dataclass
@@ -102,3 +104,43 @@ def hosts(count):
             ip(host.namespace, "link set wire up")
             ip(host.namespace, "link set lo up")
         yield made
+
+
+@contextmanager
+def slurm(folder, host):
+    """A cluster of one node, inside `host`. Yields the variables with which `srun` finds it."""
+    tools = [shutil.which(name, path=SYSTEM_PATH) for name in ("munged", "slurmctld", "slurmd")]
+    require(all(tools), "Slurm and MUNGE")
+    name, key = socket.gethostname().partition(".")[0], folder / "munge.key"
+    key.write_bytes(os.urandom(128))
+    key.chmod(0o400)
+    (folder / "spool").mkdir()
+    (folder / "slurm.conf").write_text(
+        f"ClusterName=test\nSlurmctldHost={name}({host.address})\nSlurmUser=root\n"
+        f"AuthInfo=socket={folder}/munge\nStateSaveLocation={folder}/state\n"
+        f"SlurmdSpoolDir={folder}/spool\nSlurmctldPidFile={folder}/control.pid\n"
+        f"SlurmdPidFile={folder}/node.pid\nProctrackType=proctrack/linuxproc\nMpiDefault=none\n"
+        f"SlurmdParameters=config_overrides\nNodeName={name} NodeAddr={host.address} CPUs=1\n"
+        f"PartitionName=all Nodes={name} Default=YES\n"
+    )
+    variables = {"SLURM_CONF": str(folder / "slurm.conf")}
+    files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+    commands = [[tools[0], "-Ff", f"--socket={folder}/munge", *files]]
+    commands += [[tool, "-D"] for tool in tools[1:]]
+
+    def is_idle():
+        asked = [*host.prefix, "sinfo", "-ho", "%T"]
+        return (
+            subprocess.run(asked, env=os.environ | variables, capture_output=True).stdout
+            == b"idle\n"
+        )
+
+    with ExitStack() as stack:
+        for command in commands:
+            options = {"env": os.environ | variables, "stdout": None, "stderr": None}
+            # Not `host.prefix`, which hides the control groups that slurmd looks for.
+            inside = ["nsenter", f"--net=/run/netns/{host.namespace}"]
+            stack.enter_context(running([*inside, *command], **options))
+            eventually((folder / "munge").exists)
+        eventually(is_idle, 60)
+        yield variables

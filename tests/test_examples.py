@@ -12,7 +12,6 @@ from .support import ROOT, rpc_environment, run_command, running
 EXAMPLES = ROOT / "examples"
 MATCHES = "matches the local result: True"
 PARALLEL = ["model_parallel", "data_parallel", "pagerank", "parameter_server"]
-read_edges = runpy.run_path(str(EXAMPLES / "edge_lists.py"))["read"]
 
 
 def example(name, *arguments):
@@ -30,6 +29,7 @@ def test_the_two_rpc_scripts_both_exit_cleanly():
         assert peer.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_remote_module():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -43,15 +43,18 @@ def test_remote_module():
 
 
 @pytest.mark.parametrize("name", PARALLEL)
+@pytest.mark.slow
 def test_on_spawned_workers(name):
     assert MATCHES in run_command(example(name)).stdout
 
 
 @pytest.mark.parametrize("workers", ["1", "8"])
+@pytest.mark.slow
 def test_data_parallel_on_any_number_of_workers(workers):
     assert MATCHES in run_command(example("data_parallel", "--workers", workers)).stdout
 
 
+@pytest.mark.slow
 def test_across_network_namespaces(tmp_path):
     with servers.hosts(2) as (laptop, box), servers.sshd(tmp_path, box.address, box.prefix) as sshd:
         specs = [f"ssh://{host}/cpu?python={sys.executable}" for host in ("testbox", "noisybox")]
@@ -60,29 +63,28 @@ def test_across_network_namespaces(tmp_path):
             assert MATCHES in run_command(command, env=sshd.environment).stdout
 
 
+@pytest.mark.slow
 def test_pagerank_of_a_file(tmp_path):
-    (tmp_path / "edges").write_text("a b\nb c\nc a\nc d\n")
+    (tmp_path / "edges").write_text("source,target,weight\na,b,1\nb,c,1\n\nc,a,0.5\nc,d,0.5\n")
     output = run_command(example("pagerank", "--workers", "3", tmp_path / "edges")).stdout
     assert output.startswith("c\t0.3078")
     assert MATCHES in output
 
 
 @pytest.mark.parametrize(
-    "saved",
+    ("text", "line"),
     [
-        b"1 2\n2   3 # why\n",
-        b"# comment\r\n% more\r\n1\t2\r\n\r\n2\t3",
-        b'\xef\xbb\xbfSource,Target\n1, 2,\n,,\n"2","3"\n',
-        "from;to\n1;2\n2;3\n".encode("utf-16"),
+        ("My graph\nsource,target,weight\na,b,1", 1),
+        ("from,to,cost\na,b,1", 1),
+        *(
+            (f"source,target,weight\na,b,1\n{row}", 3)
+            for row in ("a;b;0,5", "a,b,0,5", "a,,1", "a, b,1", "a,b,heavy", "a,b,nan", '"a,b,1')
+        ),
     ],
 )
-def test_edge_lists_as_people_save_them(tmp_path, saved):
-    (tmp_path / "edges").write_bytes(saved)
-    assert read_edges(tmp_path / "edges") == [("1", "2", 1), ("2", "3", 1)]
-
-
-@pytest.mark.parametrize("line", ["3", "3,,4", "3 4 heavy", "3 4 5 6", "#N/A,4", "from,to"])
-def test_a_bad_edge_is_named(tmp_path, line):
-    (tmp_path / "edges").write_text(f"1 2\n{line}\n")
-    with pytest.raises(ValueError, match="line 2"):
-        read_edges(tmp_path / "edges")
+def test_anything_but_the_stated_format_is_refused_with_its_line(tmp_path, monkeypatch, text, line):
+    (tmp_path / "edges").write_text(text)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["pagerank", str(tmp_path / "edges")])
+    with pytest.raises(SystemExit, match=f"edges, line {line}: "):
+        runpy.run_path(str(EXAMPLES / "pagerank.py"))

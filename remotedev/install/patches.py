@@ -104,7 +104,7 @@ PATCHES = [
     Patch(
         "torch.nn:LinearCrossEntropyOptions._adjust",
         "it picks a precision by device type",
-        replacements.as_on_the_worker,
+        replacements.adjust_loss_options,
         since=(2, 13),
     ),
     Patch(
@@ -123,8 +123,7 @@ PATCHES = [
         replacements.offer_backend,
     ),
     Patch(
-        "torch.distributed.rpc.api:_finalize_shutdown "
-        "torch.distributed.rpc:TensorPipeAgent.join",
+        "torch.distributed.rpc.api:_finalize_shutdown torch.distributed.rpc:TensorPipeAgent.join",
         "shutting down would wait for ever for the call that a relay holds",
         replacements.close_rpc_workers,
     ),

@@ -130,7 +130,6 @@ def _register_composites() -> None:
         "_has_compatible_shallow_copy_type": memory.can_swap_data,
         **{name: composites.widening_softmax(name) for name in ("softmax.int", "log_softmax.int")},
         **{name: composites.recurrent(name) for name in composites.RECURRENT},
-        **{name: composites.device_specific(name) for name in composites.DEVICE_SPECIFIC},
     }
     for name in filter(
         tables.READING_POINTERS.match, internals.ops_with_kernel("CompositeImplicitAutograd")
@@ -139,6 +138,11 @@ def _register_composites() -> None:
     for name, kernel in whole.items():
         _install(name, _AUTOGRAD, kernel)
         _install(name, _DENSE, kernel)  # Inference mode skips the autograd key.
+    for name in composites.DEVICE_SPECIFIC:
+        is_implicit = has_kernel(f"aten::{name}", "CompositeImplicitAutograd")
+        for key in (_AUTOGRAD, _DENSE) if is_implicit else (_AUTOGRAD,):
+            usual = torch.library.get_kernel(f"aten::{name}", key).call_boxed
+            _install(name, key, composites.device_specific(name, usual), True)
     for name, formula in composites.CELLS.items():
         fused = torch.library.get_kernel(f"aten::{name}", _AUTOGRAD).call_boxed
         _install(name, _AUTOGRAD, composites.unless_on_cuda(fused, formula, first=1), True)

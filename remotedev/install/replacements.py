@@ -1,5 +1,6 @@
 """Replacements for parts of torch. Each takes what it replaces. Local tensors pass through."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -116,10 +117,13 @@ def offer_backend(original: Any) -> None:
 
 
 @around
-def as_on_the_worker(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_remote(kwargs.get("device")):
-        kwargs["device"] = targets.resolve(kwargs["device"]).device
-    return original(*args, **kwargs)
+def adjust_loss_options(original: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_remote(device := kwargs.get("device")):
+        # For CUDA it would ask the client's own GPU whether to sum in float32. Recent ones do.
+        on_cpu = original(options, *args, **kwargs | {"device": torch.device("cpu")})
+        options = dataclasses.replace(options, acc_dtype=on_cpu.acc_dtype)
+        kwargs["device"] = targets.resolve(device).device
+    return original(options, *args, **kwargs)
 
 
 @around

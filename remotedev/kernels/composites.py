@@ -23,10 +23,12 @@ RECURRENT = [
     f"{op}.{form}" for op in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
 ]
 
-# Composites that come apart differently on a GPU, and the calls for which they do.
+_PICKING_ONE = "max", "min", "median", "nanmedian"
+# Ops that come apart differently on a GPU, forward or backward, and the calls for which they do.
 DEVICE_SPECIFIC: dict[str, Callable[..., bool]] = {
     "batch_norm": lambda *_: True,
     "rms_norm": lambda *_: True,
+    **dict.fromkeys(_PICKING_ONE, lambda x: x.requires_grad and torch.is_grad_enabled()),
     **{
         f"fft_{inverse}{kind}fft{dims}": lambda x, *_: x.dtype in _HALF_PRECISION
         for inverse, kind, dims in itertools.product(("", "i"), ("", "r", "h"), ("", "2", "n"))
@@ -35,8 +37,11 @@ DEVICE_SPECIFIC: dict[str, Callable[..., bool]] = {
 
 
 def _predict_whole(args: Sequence[Any], _: Any) -> Any:
-    """A normalisation is shaped like its input. For the rest, the worker is asked once."""
+    """For calls that this does not cover, the worker is asked once for each shape."""
     name, needs_grad, _, x, *rest = args
+    token = [shape_rules.blank((1,), torch.uint8)] * bool(needs_grad)
+    if name in _PICKING_ONE and x.numel():
+        return [shape_rules.blank((), x.dtype), *token]
     parameters = tensors_in(rest)
     if name == "batch_norm" and x.dim() > 1 and x.numel() > x.shape[1]:
         shape = x.shape[1:2]
@@ -46,7 +51,7 @@ def _predict_whole(args: Sequence[Any], _: Any) -> Any:
         return None
     if any(p.shape != shape for p in parameters):
         return None
-    return [shape_rules.like(x), *[shape_rules.blank((1,), torch.uint8)] * bool(needs_grad)]
+    return [shape_rules.like(x), *token]
 
 
 def _whole_operator(written: tuple[int, ...]) -> Kernel:
@@ -83,12 +88,16 @@ def decomposed(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return internals.call_kernel(find_op(name), key, *args, **kwargs)
 
 
-def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Have the worker run the op as one, and keep its graph there."""
+def _can_run_whole(name: str, args: Sequence[Any]) -> bool:
     tensors = tensors_in(args)
     # Only the batch sizes of a packed sequence belong on the CPU.
     placed = [t for t in tensors if not (name.endswith(".data") and t is args[1])]
-    if not is_ordinary(tensors) or len({tensor.device for tensor in placed}) > 1:
+    return is_ordinary(tensors) and len({tensor.device for tensor in placed}) == 1
+
+
+def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Have the worker run the op as one, and keep its graph there."""
+    if not _can_run_whole(name, args):
         return decomposed(name, *args, **kwargs)
     flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
     tracked = {
@@ -153,12 +162,15 @@ def widening_softmax(name: str) -> Kernel:
     return kernel
 
 
-def device_specific(name: str) -> Kernel:
-    """On a CPU these come apart into the very ops that a local run uses."""
+def device_specific(name: str, usual: Kernel) -> Kernel:
+    """On a CPU, torch's `usual` kernel leads to the very ops that a local run uses."""
+    differs = DEVICE_SPECIFIC[name]
 
-    def kernel(*args: Any) -> Any:
-        whole = not args[0].is_cpu and worker_type(args[0]) != "cpu"
-        return (run_whole if whole and DEVICE_SPECIFIC[name](*args) else decomposed)(name, *args)
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        on_gpu = not args[0].is_cpu and worker_type(args[0]) != "cpu"
+        if on_gpu and differs(*args) and _can_run_whole(name, args):
+            return run_whole(name, *args, **kwargs)
+        return usual(keys, *args, **kwargs)
 
     return kernel
 

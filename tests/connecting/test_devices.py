@@ -90,8 +90,8 @@ def test_a_worker_closes_and_starts_again():
         with pytest.raises(WorkerLost, match="'brief' was closed"):
             use()
     with remotedev.spawn("brief"):
-        assert RemoteDevice("brief") == dev
         new = torch.zeros(2, device=dev)
+        assert RemoteDevice("brief") == dev
         with pytest.raises(WorkerLost):
             new + old
         assert new.tolist() == [0, 0]
@@ -146,7 +146,9 @@ def test_local_code_behaves_as_before():
             with torch.autocast("cpu"), torch.random.fork_rng():
                 model(torch.randn(2, 3, generator=torch.Generator())).float().sum().backward()
             optimizer.step()
-            scripted = torch.jit.script(copy.deepcopy(model))
+            scripted = copy.deepcopy(model)
+            if remotedev.protocol.internals.torch_version() < (2, 16):  # It has no TorchScript.
+                scripted = torch.jit.script(scripted)
             generator = pickle.loads(pickle.dumps(torch.Generator().manual_seed(3)))
             assert isinstance(generator, torch.Generator)
             return repr([*scripted.parameters(), torch.rand(2000), torch.ones(1).new_tensor([2])])

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import itertools
 import warnings
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..samples import module_db, moved, op_db, reordered, tracked
+from ..samples import module_db, moved, op_db, reordered, samples_of, tracked
 from .observing import count, metadata, recording, work
 
 SAMPLES = 3
@@ -52,7 +53,7 @@ def operator_programs(index, device, mode):
         inputs = moved(((sample.input, *sample.args), sample.kwargs), device, form)
         return observe(op, inputs, [], device, mode)
 
-    return program, list(op.sample_inputs("cpu", dtype, requires_grad=with_grad))
+    return program, list(itertools.islice(samples_of(op, dtype, with_grad), 60))
 
 
 def module_programs(index, device, mode, training):

@@ -11,6 +11,9 @@ NEEDING_VALUES = re.compile(
     r"linalg|sparse|jiterator|triton|^(lu|qr|svd|cholesky|geqrf|ormqr|pca_|pinverse|logdet"
     r"|triangular_solve|matrix_exp|histogram|repeat_interleave|bincount|unique|nonzero|argwhere"
     r"|masked_select|torch\.ops)"
+    # Every sample of these reads a value.
+    r"|^(item|allclose|corrcoef|cov|masked_scatter)$|space.tensor_overload"
+    r"|meshgrid"  # Its samples differ from process to process.
 )
 
 

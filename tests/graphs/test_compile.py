@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from remotedev import RemoteModule
 
 from .. import models
-from ..support import assert_agrees, assert_same, counting, tied_net, train
+from ..support import assert_agrees, assert_same, counting, run_script, tied_net, train
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +29,7 @@ def test_trains_to_the_local_losses_and_weights(linked):
 @pytest.mark.parametrize(
     "options", [{"backend": "remote", "options": {"compiler": "inductor"}}, {}]
 )
+@pytest.mark.slow
 def test_the_worker_compiles_with_inductor(dev, options):
     model = tied_net().to(dev)
     result = train(model, dev, forward=torch.compile(model, **options))
@@ -98,3 +99,55 @@ def test_a_remote_module_inside_compiled_code(dev):
     model = RemoteModule(tied_net(), dev)
     forward = compiled(lambda x: model(x * 1) * 1, dev)
     assert_same(train(model, dev, forward=forward), train(tied_net(), "cpu"))
+
+
+def worker_compiles(dev):
+    return dev.run(
+        lambda: __import__("torch._dynamo")._dynamo.utils.counters["stats"]["unique_graphs"]
+    )
+
+
+@pytest.mark.slow
+def test_dynamic_shapes_compile_once_on_the_worker(dev):
+    weight = torch.randn(4, 7).to(dev).requires_grad_()
+    function, before = (
+        torch.compile(lambda x: (x @ weight).sin().flatten(), dynamic=True),
+        worker_compiles(dev),
+    )
+    for rows in (3, 5, 6, 11):
+        x = torch.randn(rows, 4).to(dev)
+        results = function(x), (x @ weight).sin().flatten()
+        assert_same(*[(out, torch.autograd.grad(out.sum(), weight)) for out in results])
+    assert worker_compiles(dev) - before == 2  # Forward and backward.
+
+
+@pytest.mark.parametrize(
+    ("options", "setting"),
+    [
+        ({"mode": "max-autotune-no-cudagraphs"}, "max_autotune"),
+        ({"backend": "remote", "mode": "reduce-overhead"}, "triton.cudagraphs"),
+        ({"options": {"shape_padding": True}}, "shape_padding"),
+        ({"backend": "remote", "options": {"compiler": "inductor", "debug": True}}, "debug"),
+    ],
+)
+def test_modes_and_options_reach_the_workers_compiler(dev, options, setting):
+    def listen():
+        def note(inductor, graph, _):
+            torch.heard, kind.__call__ = inductor.config, original
+            return graph
+
+        kind = torch._TorchCompileInductorWrapper
+        original, kind.__call__ = kind.__call__, note
+
+    dev.run(listen)
+    assert torch.compile(lambda x: x + 1, **options)(torch.ones(1, device=dev)).item() == 2
+    assert dev.run(lambda: torch.heard)[setting] is True
+
+
+def test_the_first_compile_of_a_process():
+    run_script("""
+        import importlib.metadata
+        importlib.metadata.entry_points = lambda **_: importlib.metadata.EntryPoints()
+        remotedev.spawn("w")
+        assert torch.compile(torch.neg, backend="remote")(torch.ones(1).to(RemoteDevice("w"))) == -1
+    """)

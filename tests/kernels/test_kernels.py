@@ -208,3 +208,66 @@ def test_backend_switches_follow(dev):
         with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
             assert dev.run(seen) == ("high", True, False)
     assert dev.run(seen) == before == seen()
+
+
+def test_a_setting_that_the_program_never_changed_is_the_workers_own(dev):
+    order, set_order = torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order
+    usual, tuned = order(), [3, 1, 2, 0, 4]
+    with changed(
+        lambda value: dev.run(lambda: torch._C._set_sdp_priority_order(value)), tuned, usual
+    ):
+        with torch.backends.cudnn.flags(benchmark=True):
+            assert dev.run(lambda: torch._C._get_sdp_priority_order()) == tuned
+        with changed(set_order, usual[::-1], usual):
+            assert dev.run(lambda: torch._C._get_sdp_priority_order()) == usual[::-1]
+        assert dev.run(lambda: torch._C._get_sdp_priority_order()) == tuned
+
+
+def test_our_idea_of_torchs_defaults_is_right():
+    run_script("assert remotedev.protocol.settings.changed() == {}")
+
+
+def test_flushing_denormals_follows(dev):
+    x = torch.tensor([1e-37]).to(dev)
+    with changed(torch.set_flush_denormal, True, False):
+        flushed = x / 1000
+    assert flushed.item() == 0 < (x / 1000).item()
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_the_autocast_cache(dev, clears):
+    def program(device):
+        layer, losses = nn.Linear(2, 2).to(device), []
+        with torch.autocast(device.type, torch.bfloat16):
+            for _ in range(2):
+                losses.append(layer(torch.ones(2, device=device)).sum())
+                layer.weight.data += 1
+                if clears:
+                    torch.clear_autocast_cache()
+        return losses
+
+    assert_agrees(program, dev, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": False}, {"fused": True}])
+def test_backward_after_a_step_is_refused_where_torch_refuses_it(dev, options):
+    def program(device):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)).to(device)
+        loss = model(torch.ones(1, 2, device=device)).sum()
+        loss.backward(retain_graph=True)
+        torch.optim.SGD(model.parameters(), 0.5, **options).step()
+        with contextlib.suppress(RuntimeError):
+            return loss.backward()
+        return 1
+
+    assert_agrees(program, dev)
+
+
+def test_an_op_that_resizes_its_arguments(dev):
+    def program(device):
+        options = {"observer": torch.ao.quantization.MovingAveragePerChannelMinMaxObserver}
+        fake_quantize = torch.ao.quantization.FusedMovingAvgObsFakeQuantize(**options).to(device)
+        outputs = [fake_quantize(torch.randn(3, 2).to(device)) for _ in range(3)]
+        return outputs, dict(fake_quantize.state_dict())
+
+    assert_agrees(program, dev)

@@ -2,18 +2,25 @@
 
 import importlib.util
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 import torch
 
 import remotedev
-from remotedev import ConnectError, RemoteDevice
+from remotedev import ConnectError, RemoteDevice, cli
+from remotedev.protocol import trials
 
-from ..support import free_port, run_command, run_script
+from .. import servers
+from ..support import free_port, python_command, run_command, run_script
 
 
 def connect(sshd, host="testbox", python=sys.executable, **options):
@@ -24,7 +31,9 @@ def connect(sshd, host="testbox", python=sys.executable, **options):
 
 def interpreter(path, folder):
     """A Python that sees only the standard library and `folder`."""
-    path.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}" exec {sys.executable} -S "$@"\n')
+    path.write_text(
+        f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(folder))} exec {sys.executable} -S "$@"\n'
+    )
     path.chmod(0o755)
     return str(path)
 
@@ -167,12 +176,97 @@ def test_launchers(sshd):
 
 def test_doctor(sshd):
     doctor = [sys.executable, "-m", "remotedev", "doctor"]
-    report = run_command([*doctor, f"ssh://testbox?python={sys.executable}"], env=sshd.environment)
+    report = run_command(
+        [*doctor, "--verify", f"ssh://testbox?python={sys.executable}"], env=sshd.environment
+    )
     for fact in (torch.__version__, "cpu: ", "memory free", "round trip", "MB/s"):
         assert fact in report.stdout
+    assert report.stdout.count("values agree") == 4
     failed = subprocess.run(
         [*doctor, "lockedbox"], env=sshd.environment, capture_output=True, text=True
     )
     assert failed.returncode == 1
     assert "ssh-copy-id" in failed.stderr
     assert "Traceback" not in failed.stderr
+
+
+def test_the_doctor_fails_on_a_difference(monkeypatch, capsys):
+    run = trials.run
+    monkeypatch.setattr(trials, "TRIALS", dict([list(trials.TRIALS.items())[-1]]))
+    monkeypatch.setattr(trials, "run", lambda *args: (run(*args)[0] * 1.01, 1.0))
+    assert cli.main(["doctor", "--verify"]) == 1
+    printed = capsys.readouterr()
+    assert "values DIFFER" in printed.out
+    assert "differ from native torch in: seeded dropout" in printed.err
+
+
+def far_python(folder):
+    """A stand-in for torch makes the worker stop at once, and say what it was started with."""
+    (folder / "torch.py").write_text("import os; raise ImportError(ascii(os.environ['MARK']))")
+    return interpreter(folder / "python", folder)
+
+
+AWKWARD = "a b;$(touch x)'\"`é\\&=%"
+
+
+@pytest.mark.parametrize(
+    "way", ["url", "ssh", "launcher", "ssh then srun", "wrapped", "script", "two hops"]
+)
+def test_variables_and_paths_stay_text(sshd, tmp_path, way):
+    ssh = ["ssh", *sshd.options, "testbox"]
+    (script := tmp_path / "gpubox").write_text(f'#!/bin/sh\nexec {shlex.join(ssh)} "$@"\n')
+    script.chmod(0o755)
+    folder = tmp_path / ("plain" if way == "script" else "my env's $HOME;")
+    folder.mkdir()
+    target = {
+        "url": f"ssh://testbox?env.MARK={quote(AWKWARD, safe='')}",
+        "ssh": "ssh://testbox",
+        "launcher": ["env"],
+        "ssh then srun": [*ssh, "nice", "-n1"],
+        "wrapped": ["timeout", "60", *ssh],
+        "script": [script],
+        "two hops": ssh * 2,
+    }[way]
+    options = {"ssh_options": sshd.options} if isinstance(target, str) else {}
+    env = None if way == "url" else {"MARK": AWKWARD}
+    with pytest.raises(ConnectError, match=re.escape(ascii(AWKWARD))):
+        remotedev.connect("far", target, python=far_python(folder), env=env, **options)
+
+
+def test_a_tilde_is_the_home_of_where_a_launcher_leads(tmp_path):
+    far_python(tmp_path)
+    with pytest.raises(ConnectError, match="'there'"):
+        remotedev.connect("far", ["env", f"HOME={tmp_path}", "MARK=there"], python="~/python")
+
+
+def test_a_spawned_worker_gets_its_variables():
+    with remotedev.spawn("marked", env={"MARK": AWKWARD}) as worker:
+        assert RemoteDevice("marked").run(os.getenv, "MARK") == AWKWARD
+        assert remotedev.spawn("marked") is worker
+        with pytest.raises(ConnectError, match="is taken"):
+            remotedev.spawn("marked", env={"MARK": "another"})
+
+
+@pytest.mark.parametrize("env", [{"A=B": "1"}, {"": "1"}, {"A": None}, {"A": "\0"}, ["A=1"]])
+def test_a_bad_variable_is_refused(env):
+    with pytest.raises((TypeError, ValueError), match=r"env|variable"):
+        remotedev.spawn("marked", env=env)
+
+
+@pytest.mark.slow
+def test_slurm_directly_and_behind_a_login_node(tmp_path):
+    with ExitStack() as stack:
+        (cluster,) = stack.enter_context(servers.hosts(1))
+        sshd = stack.enter_context(servers.sshd(tmp_path, cluster.address, cluster.prefix))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        variables = stack.enter_context(servers.slurm(folder, cluster))
+        script = python_command("""
+            behind = ["ssh", "testbox", "SLURM_CONF=" + os.environ["SLURM_CONF"], "srun", "-n1"]
+            for launcher in ["srun", "-n1"], behind:
+                with remotedev.connect("job", launcher, python=sys.executable, env={"A": "b c"}):
+                    dev, data = RemoteDevice("job"), torch.arange(10.0**6)
+                    assert torch.equal((data.to(dev) + 1).cpu(), data + 1)
+                    print(dev.run(os.getenv, "SLURM_JOB_ID"), dev.run(os.getenv, "A"))
+        """)
+        done = run_command([*cluster.prefix, *script], env=sshd.environment | variables)
+    assert done.stdout == "1 b c\n2 b c\n"

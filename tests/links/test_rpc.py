@@ -84,6 +84,7 @@ def test_only_a_peer_can_own_an_rref(dev):
 
 
 @pytest.mark.parametrize("group_first", [True, False])
+@pytest.mark.slow
 def test_peers_use_each_other_beside_ddp_and_distributed_autograd(tmp_path, group_first):
     script = python_command(
         RPC
@@ -142,6 +143,7 @@ WAIT_FOR_LOSS = """
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_or_frozen_peer_is_lost(fault):
     environment = rpc_environment()
     with running(PEER, env=environment) as peer:
@@ -153,6 +155,7 @@ def test_a_dead_or_frozen_peer_is_lost(fault):
     eventually(lambda: has_ended(pid))
 
 
+@pytest.mark.slow
 def test_between_hosts_until_the_link_is_cut():
     with servers.hosts(2) as (laptop, box), ExitStack() as stack:
         worker = [sys.executable, "-m", "remotedev", "worker", "--name", "worker1", "--rank", "1"]
@@ -169,6 +172,7 @@ def test_between_hosts_until_the_link_is_cut():
         assert "no authentication" in peer.stderr.read()
 
 
+@pytest.mark.slow
 def test_workers_under_torchrun(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, sys, torch, remotedev, remotedev.cli\n"

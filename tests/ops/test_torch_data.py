@@ -21,6 +21,7 @@ from ..samples import (
     optim_db,
     parametrize_with_slice,
     reordered,
+    samples_of,
     tracked,
 )
 from ..support import assert_same, counting
@@ -62,7 +63,7 @@ def applies(op, dtype, form):
         "plain": True,
         "strided": dtype == torch.float32 and can_be_restrided(op),
         "channels last": dtype == torch.float32 and can_be_restrided(op),
-        "in place": dtype in DTYPES[:2] and op.inplace_variant is not None,
+        "in place": dtype in DTYPES[: 1 if op.promotes_int_to_float else 2] and op.inplace_variant,
         "out": dtype in DTYPES[:2] and op.supports_out,
         "inference": dtype == torch.float32,
         "twice": dtype == torch.float64 and op.supports_autograd and op.supports_gradgrad,
@@ -159,9 +160,7 @@ def test_operator(request, dev, limit, case):
     op, dtype, form = case
     with_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     with_grad &= (dtype.is_floating_point or dtype.is_complex) and form not in ("in place", "out")
-    torch.manual_seed(0)
-    options = {"num_input_tensors": [3]} if op in foreach_db else {}
-    inputs = op.sample_inputs("cpu", dtype, requires_grad=with_grad, **options)
+    inputs = samples_of(op, dtype, with_grad)
     with_strides = not request.config.getoption("--worker-python")
     assert compare(
         lambda sample, device: outcome(op, sample, device, form, with_strides), inputs, dev, limit

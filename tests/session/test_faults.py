@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -163,13 +164,25 @@ def test_ctrl_c_at_any_moment_leaves_the_session_whole(linked):
     assert torch.equal(x.cpu(), big)
 
 
-def test_ctrl_c_in_a_terminal_spares_ssh(sshd):
+@pytest.fixture(params=["alone", "through a master"])
+def ssh_options(request, sshd):
+    if request.param == "alone":
+        yield []
+        return
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        shared = ["-S", f"{folder}/master"]
+        with running(["ssh", *sshd.options, *shared, "-M", "-N", "testbox"]):
+            eventually(lambda: os.path.exists(shared[1]))
+            yield shared
+
+
+def test_ctrl_c_in_a_terminal_spares_ssh(sshd, ssh_options):
     import pty
 
-    script = python_command("""
+    script = python_command(f"""
         import fcntl, termios
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        remotedev.connect("w", "ssh://testbox", python=sys.executable)
+        remotedev.connect("w", "ssh://testbox", python=sys.executable, ssh_options={ssh_options})
         dev = RemoteDevice("w")
         x = torch.ones(2, device=dev)
         try:
@@ -210,6 +223,7 @@ def test_a_forked_child_gets_an_error_and_does_no_harm(linked):
     assert x.tolist() == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_5_gb_tensor_goes_both_ways_in_chunks():
     require(psutil.virtual_memory().available > 12 * 2**30, "12 GB of free memory")
     run_script("""

@@ -54,6 +54,7 @@ def test_work_starts_without_a_wait(linked):
     assert x.sum().item() == 3
 
 
+@pytest.mark.slow
 def test_memory_is_flat_with_a_changing_learning_rate(linked):
     model, x = nn.Linear(8, 8).to(linked), torch.randn(4, 8)
     optimizer = torch.optim.Adam(model.parameters())

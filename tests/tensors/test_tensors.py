@@ -1,8 +1,10 @@
 """Remote tensors behave as local ones do."""
 
+import collections
 import copy
 import gc
 import io
+import itertools
 import pickle
 import re
 
@@ -11,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
+
+import remotedev
 
 from ..support import assert_agrees, assert_same, counting, run_command
 
@@ -277,3 +281,20 @@ def test_every_aten_schema_can_be_read(dev):
 
     names = [name for name in internals.all_op_names() if name.startswith("aten::")]
     assert len([operators.operator_named(name) for name in names]) > 3000
+
+
+def test_dropping_tensors_helps_at_the_limit_of_live_ones(dev, monkeypatch):
+    from remotedev.session import leases
+
+    kept = [torch.ones(1, device=dev) for _ in range(2000)]
+    monkeypatch.setattr(leases, "_HANDLES", range(len(leases.live)))
+    with pytest.raises(remotedev.RemoteError, match="tensors are alive"):
+        collections.deque(itertools.islice(iter(leases.next_handle, None), 9_000_000), 0)
+    kept.clear()
+    assert torch.ones(1, device=dev).item() == 1
+
+
+@pytest.mark.parametrize("strides", [(5, 20), (0, 1), (1, 1)])
+def test_empty_strided_keeps_its_strides(dev, strides):
+    x = torch.empty_strided((3, 2), strides, device=dev)
+    assert x.stride() == dev.run(torch.Tensor.stride, x) == strides

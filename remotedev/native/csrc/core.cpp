@@ -41,10 +41,12 @@ extern "C" {
 // Nothing registered here is ever freed: torch uses it during interpreter exit.
 void install() {
   using namespace remotedev;
-  c10::impl::DeviceGuardImplRegistrar(kType, new Guard);
+  static auto* guard = new Guard;
+  static auto* hooks = new Hooks;
+  c10::impl::DeviceGuardImplRegistrar(kType, guard);
   c10::SetAllocator(kType, &device_allocator());
   at::setHostAllocator(kType, &pinned_allocator());
-  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  at::RegisterPrivateUse1HooksInterface(hooks);
 }
 
 void set_devices(int count, int default_index) {
