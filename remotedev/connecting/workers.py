@@ -20,13 +20,14 @@ from ..links.base import Link
 from ..links.process import ProcessLink
 from ..links.rpc import link as rpc
 from ..ops import settings
-from ..protocol.internals import torch_version_problem
+from ..protocol.internals import torch_version, torch_version_problem
 from ..session.session import Session
 from ..tensors import targets
 from . import notebooks, specs
 
 _TIMEOUT = 60.0
 _HEARTBEAT = 30.0
+_CHECKED_TOGETHER = {(2, 13), (2, 14), (2, 16)}  # Each pair, both ways, by `make test-mixed`.
 
 _workers: dict[str, "Worker"] = {}
 _opening: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
@@ -204,12 +205,21 @@ def _take_over_devices(session: Session) -> None:
 
 def _warn_of_versions(session: Session) -> None:
     theirs = session.facts.torch
-    if theirs.split(".")[:2] != torch.__version__.split(".")[:2]:
-        warnings.warn(
-            f"worker {session.name!r} has torch {theirs}, and this program has torch "
-            f"{torch.__version__}. An op that differs between them will raise an error.",
-            stacklevel=4,
+    versions = {torch_version(theirs), torch_version()}
+    if len(versions) == 1:
+        return
+    if versions <= _CHECKED_TOGETHER:
+        verdict = "That pair has been checked. An op that only one of them has will raise an error."
+    else:
+        verdict = (
+            "That pair has not been checked, and an op that changed between them could give wrong "
+            "values. Install the same version at both ends, or run `remotedev doctor --verify`."
         )
+    warnings.warn(
+        f"worker {session.name!r} has torch {theirs}, and this program has torch "
+        f"{torch.__version__}. {verdict}",
+        stacklevel=4,
+    )
 
 
 def open_sessions() -> list[Session]:

@@ -28,7 +28,10 @@ _PICKING_ONE = "max", "min", "median", "nanmedian"
 DEVICE_SPECIFIC: dict[str, Callable[..., bool]] = {
     "batch_norm": lambda *_: True,
     "rms_norm": lambda *_: True,
-    **dict.fromkeys(_PICKING_ONE, lambda x: x.requires_grad and torch.is_grad_enabled()),
+    "group_norm": lambda x, *_: not x.is_contiguous(),
+    **dict.fromkeys(
+        [*_PICKING_ONE, "renorm"], lambda x, *_: x.requires_grad and torch.is_grad_enabled()
+    ),
     **{
         f"fft_{inverse}{kind}fft{dims}": lambda x, *_: x.dtype in _HALF_PRECISION
         for inverse, kind, dims in itertools.product(("", "i"), ("", "r", "h"), ("", "2", "n"))
@@ -44,6 +47,8 @@ def _predict_whole(args: Sequence[Any], _: Any) -> Any:
         return [shape_rules.blank((), x.dtype), *token]
     parameters = tensors_in(rest)
     if name == "batch_norm" and x.dim() > 1 and x.numel() > x.shape[1]:
+        shape = x.shape[1:2]
+    elif name == "group_norm" and x.dim() > 1 and rest[0] > 0 and x.shape[1] % rest[0] == 0:
         shape = x.shape[1:2]
     elif name == "rms_norm" and rest[0] and list(x.shape[-len(rest[0]) :]) == rest[0]:
         shape = tuple(rest[0])

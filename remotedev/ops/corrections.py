@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..protocol.tensors import Layout, dense_strides, is_dense, layout_of, memory_order
+from ..protocol.tensors import Layout, dense_strides, has_parts, is_dense, layout_of, memory_order
 from .prediction import Output, leaves_of, map_leaves
 
 _SMALL = 8  # Larger numbers are sizes rather than dimensions or modes.
@@ -54,7 +54,7 @@ def learn(predicted: Any, actual: Any, opaque: Sequence[int]) -> Correction | No
             fixes.append(None)
         elif result is None:
             fixes.append(_Fix(None, []))
-        elif not isinstance(guess, Output) or guess.layout[1] != result.shape:
+        elif not isinstance(guess, Output) or has_parts(result) or guess.layout[1] != result.shape:
             return None
         elif guess.layout[:3] == layout_of(result)[:3]:
             fixes.append(None)

@@ -71,19 +71,30 @@ def predict(
     if "backward" in operator.base and type(mask := args[-1]) is list and type(result) is tuple:
         if len(mask) == len(result) and all(type(wanted) is bool for wanted in mask):
             result = tuple(x if wanted else None for x, wanted in zip(result, mask, strict=True))
-    return result, _is_certain(operator, target, is_faked)
+    return result, _is_certain(operator, target, tensors, is_faked)
 
 
-def _is_certain(operator: Operator, target: Target, is_faked: bool) -> bool:
+def _is_certain(
+    operator: Operator, target: Target, tensors: list[torch.Tensor], is_faked: bool
+) -> bool:
     if not operator.learnable or operator.is_factory:
         return True
     if operator.returned is not None and None not in operator.returned:
         return True  # It makes nothing.
     if operator.autocast:
         return False
-    if target.device.type == "cpu" and target.has_our_torch:
-        return not is_faked or bool(tables.FAKED_WELL_ON_CPU.match(operator.base))
-    return not is_faked and operator.op is not None and torch.Tag.pointwise in operator.op.tags
+    if not is_faked and operator.op is not None and torch.Tag.pointwise in operator.op.tags:
+        return True
+    if target.device.type != "cpu" or not target.has_our_torch:
+        return False
+    unusual = [x for x in tensors if not x.is_contiguous()]
+    if any("batch_norm" in operator.base or _is_channels_last(x) for x in unusual):
+        return False  # Each kernel has its own idea of when to keep such a layout.
+    return not is_faked or bool(tables.FAKED_WELL_ON_CPU.match(operator.base))
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.dim() in (4, 5) and tensor.stride(1) == 1 < tensor.size(1)
 
 
 def _may_resize(operator: Operator, args: Sequence[Any]) -> bool:

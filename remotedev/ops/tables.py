@@ -43,7 +43,7 @@ UNDECLARED_WRITES = dict.fromkeys(
 )
 
 # Their kernels give new versions to the lists that they write. Fused optimizers do not.
-COUNTING_WRITES = re.compile(r"_foreach_")
+COUNTING_WRITES = re.compile(r"_foreach_|\w+_copy$")
 
 # In-place ops that ignore what their first argument held.
 OVERWRITING = frozenset(

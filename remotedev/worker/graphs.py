@@ -88,12 +88,12 @@ def backward(
     keep_graph: bool,
     expected: tuple[Any, ...],
     tracked: tuple[int, ...] | None,
-    _op: str | None,
+    op: str | None,
 ) -> list[Any]:
     """The gradient of each leaf. `expected` is true for those that the client counts on.
 
     With `tracked`, the positions of the gradients that need gradients themselves, this pass is
-    recorded too, and its token comes last.
+    recorded too, and its token comes last. `op` names the op that made the graph, if just one did.
     """
     graph: Graph = vars(token.untyped_storage())["graph"]
     for position in tracked or ():
@@ -111,6 +111,9 @@ def backward(
         higher = token_for(leaves, found, token.device)
         graph.is_shared = vars(higher.untyped_storage())["graph"].is_shared = True
         return [*detached, higher]
+    if op and pairs:  # Accumulating would copy each gradient into the layout of its leaf.
+        keep = keep_graph or graph.is_shared
+        return list(torch.autograd.grad(roots, graph.leaves, seeds, keep, materialize_grads=True))
     # Not autograd.grad, which reentrant checkpointing refuses.
     earlier = [leaf.grad for leaf in graph.leaves]
     try:

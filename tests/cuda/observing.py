@@ -50,3 +50,8 @@ def metadata(results):
         else x is None
         for x in tree_leaves(results)
     ]
+
+
+def difference(native, ours):
+    extra = {line: ours.get(line, 0) - native.get(line, 0) for line in native.keys() | ours.keys()}
+    return "\n".join(f"{number:+} {line[:200]}" for line, number in extra.items() if number)

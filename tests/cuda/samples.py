@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import itertools
+import random
 import warnings
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -27,22 +29,32 @@ def spread(samples):
     return samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]
 
 
-def observe(function, inputs, leaves, device, mode):
-    """Forward and backward. None if it reads a value, since a null GPU computes none."""
-    _, autocast, form = MODES[mode]
-    kind = torch.device(device).type
+def observed(device, action):
+    """What it returns, and what it asked. That is None if it read a value, as none is computed."""
     with recording(device) as lines:
-        with torch.autocast(kind, autocast) if autocast else contextlib.nullcontext():
-            outputs = tree_leaves(function(*inputs[0], **inputs[1]))
-        roots = [x for x in tracked(outputs) if x.layout is torch.strided]
-        gradients = ()
-        if roots and (leaves := tracked([*tree_leaves(inputs), *leaves])):
-            seeds = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in roots]
-            seeds = list(map(reordered, seeds)) if form == "strided" else seeds
-            gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
-    if count(lines, "copy down"):
-        return None
-    return {"results": metadata([outputs, gradients]), "work": work(lines, ("kernel", "library"))}
+        results = action()
+    asked = {"results": metadata(results), "work": work(lines, ("kernel", "library"))}
+    return results, None if count(lines, "copy down") else asked
+
+
+def observe(function, inputs, leaves, device, mode):
+    """Forward, then backward."""
+    _, autocast, form = MODES[mode]
+    with (
+        torch.autocast(torch.device(device).type, autocast)
+        if autocast
+        else contextlib.nullcontext()
+    ):
+        outputs, forward = observed(device, lambda: function(*inputs[0], **inputs[1]))
+    roots = [x for x in tracked(tree_leaves(outputs)) if x.layout is torch.strided]
+    if not (forward and roots and (leaves := tracked([*tree_leaves(inputs), *leaves]))):
+        return forward and [forward, None]
+    seeds = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in roots]
+    seeds = list(map(reordered, seeds)) if form == "strided" else seeds
+    return [
+        forward,
+        observed(device, lambda: torch.autograd.grad(roots, leaves, seeds, allow_unused=True))[1],
+    ]
 
 
 def operator_programs(index, device, mode):
@@ -75,7 +87,9 @@ def outcomes(kind, index, device, mode, more, wanted=None):
     """Natively, a sample that torch refuses gives None. `wanted` holds the native outcomes."""
     torch.manual_seed(0)
     programs = operator_programs if kind == "operator" else module_programs
-    program, samples = programs(index, device, mode, *more)
+    random.seed(0)
+    with mock.patch("torch.cuda.is_available", return_value=False):  # It would add samples.
+        program, samples = programs(index, device, mode, *more)
     found = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -86,6 +100,13 @@ def outcomes(kind, index, device, mode, more, wanted=None):
                 continue
             try:
                 found.append([program(sample) for _ in range(2)][1])
-            except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            except (
+                RuntimeError,
+                TypeError,
+                ValueError,
+                IndexError,
+                AssertionError,
+                ArithmeticError,
+            ):
                 found.append(None)
     return found

@@ -27,6 +27,12 @@ def training(model, loss_of, dev, optimizer, dtype=None, clip=False):
     return step
 
 
+def blank(make, dev):
+    """Some initialisations draw until they like the values, which here would never end."""
+    with torch.device("meta"):
+        return make().to_empty(device=dev)
+
+
 def tokens(dev, *shape):
     return torch.randint(1000, shape).to(dev)
 
@@ -119,8 +125,8 @@ def step_encoder_with_padding(dev):
 def step_vit_inference_float16(dev):
     from torchvision.models import vit_b_16
 
-    with torch.device(dev):
-        model, images = vit_b_16().half().eval(), torch.randn(32, 3, 224, 224).half()
+    model = blank(vit_b_16, dev).half().eval()
+    images = torch.randn(32, 3, 224, 224, device=dev).half()
     return torch.no_grad()(lambda: model(images))
 
 
@@ -189,8 +195,7 @@ def step_packed_gru_in_mixed_precision(dev):
 def step_convnext_channels_last(dev):
     from torchvision.models import convnext_tiny
 
-    with torch.device(dev):
-        model = convnext_tiny().to(memory_format=torch.channels_last)
+    model = blank(convnext_tiny, dev).to(memory_format=torch.channels_last)
     pixels = torch.zeros(8, 224, 224, 3, dtype=torch.uint8).permute(0, 3, 1, 2).pin_memory()
     labels, optimizer = tokens(dev, 8), torch.optim.AdamW(model.parameters())
 
@@ -204,8 +209,7 @@ def step_convnext_channels_last(dev):
 def step_swin_with_masks(dev):
     from torchvision.models import swin_t
 
-    with torch.device(dev):
-        model, images = swin_t(), torch.randn(4, 3, 224, 224)
+    model, images = blank(swin_t, dev), torch.randn(4, 3, 224, 224, device=dev)
     return training(
         model,
         lambda: model(images).mean(),

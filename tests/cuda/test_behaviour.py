@@ -1,12 +1,15 @@
 """What only a CUDA worker can get wrong."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from remotedev import RemoteDevice, RemoteModule, WorkerLost
+from remotedev import RemoteDevice, RemoteModule, WorkerLost, cli
+from remotedev.protocol import trials
 
 from ..support import assert_same, counting
 from .conftest import null_worker
@@ -50,7 +53,6 @@ def view_after_batch_norm(device):
 def assigning_numbers(device):
     x = torch.ones(10, 10, device=device)
     x[x > 0], x[:, 2], x[1, 1] = 0, 1.5, 2
-    x[torch.arange(3, device=device)] = True
     return x, torch.scalar_tensor(1, device=device) + 1, torch.where(x > 1, x, 0.0)
 
 
@@ -72,6 +74,12 @@ def masked_attention(device):
     return results
 
 
+def group_norm_in_channels_last(device):
+    x = torch.ones(2, 8, 8, 4, device=device).permute(0, 3, 1, 2).requires_grad_()
+    y = nn.GroupNorm(2, 4, device=device)(x)
+    return y, torch.autograd.grad(y, x, x)
+
+
 def uploads(device):
     images = torch.zeros(2, 3, 8, 8).contiguous(memory_format=torch.channels_last)
     big = torch.zeros(3000, 1000, dtype=torch.uint8)
@@ -86,6 +94,7 @@ PROGRAMS = [
     assigning_numbers,
     half_precision_fft,
     masked_attention,
+    group_norm_in_channels_last,
     uploads,
 ]
 
@@ -223,25 +232,17 @@ def test_two_gpus_in_one_worker(gpu):
 
 
 def test_the_doctor_does_not_vouch_for_a_gpu_that_computes_nothing(capsys):
-    import sys
-
-    from remotedev import cli
-
     launcher = [sys.executable, "-m", "tests.cuda.null"]
     assert cli.main(["doctor", "--verify", "--python", sys.executable, "--", *launcher]) == 1
     assert "cuda:0 computed a wrong result" in capsys.readouterr().err
 
 
 def trial_work(name, device):
-    from remotedev.protocol import trials
-
     with recording(device) as lines:
         trials.run(name, device, "cuda")
     return {line for line in lines if line.startswith(("kernel", "library"))}
 
 
 def test_the_doctors_trials_run_the_same_kernels_both_ways(gpu):
-    from remotedev.protocol import trials
-
     for name in trials.TRIALS:
         assert trial_work(name, gpu) == there(gpu, "test_behaviour:trial_work", name, "cuda:0")

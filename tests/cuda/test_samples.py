@@ -4,15 +4,16 @@ import re
 
 from ..samples import can_be_restrided, module_db, op_db, parametrize_with_slice
 from . import samples
-from .observing import there
+from .observing import difference, there
 
-# These size their work by what cuSOLVER or cuSPARSE answer, or need a compiler.
-NEEDING_VALUES = re.compile(
+LEFT_OUT = re.compile(
+    # These size their work by what cuSOLVER or cuSPARSE answer, or need a compiler.
     r"linalg|sparse|jiterator|triton|^(lu|qr|svd|cholesky|geqrf|ormqr|pca_|pinverse|logdet"
     r"|triangular_solve|matrix_exp|histogram|repeat_interleave|bincount|unique|nonzero|argwhere"
     r"|masked_select|torch\.ops)"
     # Every sample of these reads a value.
-    r"|^(item|allclose|corrcoef|cov|masked_scatter)$|space.tensor_overload"
+    r"|^(item|allclose|corrcoef|cov|masked_scatter|norm.nuc)$|(?i:ctc_?loss|gaussian_?nll)|space.tensor_overload"
+    r"|^sgn$"  # Its gradient is a tensor of zeros that CUDA need not fill, and we do.
     r"|meshgrid"  # Its samples differ from process to process.
 )
 
@@ -30,11 +31,12 @@ def pytest_generate_tests(metafunc):
     cases = {
         op.full_name: [("operator", index, mode, ()) for mode in modes_of(op)]
         for index, op in enumerate(op_db)
-        if not NEEDING_VALUES.search(op.full_name) and modes_of(op)
+        if not LEFT_OUT.search(op.full_name) and modes_of(op)
     }
     for index, info in enumerate(module_db):
         ways = [(mode, True) for mode in samples.MODES] + [("float32", False), ("float16", False)]
-        cases[info.name] = [("module", index, mode, (training,)) for mode, training in ways]
+        if not LEFT_OUT.search(info.name):
+            cases[info.name] = [("module", index, mode, (training,)) for mode, training in ways]
     parametrize_with_slice(metafunc, cases, 1)
 
 
@@ -44,11 +46,10 @@ def test_samples(gpu, case):
         native = there(gpu, "samples:outcomes", kind, index, "cuda:0", mode, more)
         ours = samples.outcomes(kind, index, gpu, mode, more, native)
         compared += sum(map(bool, native))
-        differences += [
-            (mode, *more, describe(*pair))
-            for pair in zip(native, ours, strict=True)
-            if pair[0] != pair[1]
-        ]
+        for wanted, got in zip(native, ours, strict=True):
+            for pair in zip(wanted, got or [None] * 2, strict=True) if wanted else ():
+                if pair[0] and pair[0] != pair[1]:
+                    differences.append((mode, *more, describe(*pair)))
     assert not differences
     assert compared
 
@@ -56,6 +57,4 @@ def test_samples(gpu, case):
 def describe(native, ours):
     if ours is None or ours["results"] != native["results"]:
         return f"{native['results']} natively, but {ours and ours['results']}"
-    lines = native["work"].keys() | ours["work"].keys()
-    extra = {line: ours["work"].get(line, 0) - native["work"].get(line, 0) for line in lines}
-    return " ".join(f"{number:+} {line[:160]}" for line, number in extra.items() if number)
+    return difference(native["work"], ours["work"])

@@ -11,13 +11,14 @@ from remotedev import RemoteDevice
 
 from . import steps
 from .null.build import environment
-from .observing import count, recording, there, work
+from .observing import count, difference, recording, there, work
 
 
 @pytest.mark.parametrize("name", steps.STEPS)
 def test_step(gpu, name):
     native, ours = there(gpu, "steps:measure", name, "cuda:0"), steps.measure(name, gpu)
-    assert ours["work"] == native["work"] != {}
+    assert native["work"]
+    assert not difference(native["work"], ours["work"])
     assert ours["syncs"] <= native["syncs"]
     assert ours["peak"] <= 1.02 * native["peak"]
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -17,6 +18,7 @@ import torch
 
 import remotedev
 from remotedev import ConnectError, RemoteDevice, cli
+from remotedev.connecting import workers
 from remotedev.protocol import trials
 
 from .. import servers
@@ -270,3 +272,13 @@ def test_slurm_directly_and_behind_a_login_node(tmp_path):
         """)
         done = run_command([*cluster.prefix, *script], env=sshd.environment | variables)
     assert done.stdout == "1 b c\n2 b c\n"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "verdict"), [("2.16.0", "has been"), ("2.11.0", "has not been")]
+)
+def test_the_warning_says_whether_two_versions_were_checked(monkeypatch, theirs, verdict):
+    monkeypatch.setattr(torch, "__version__", "2.13.0")
+    session = SimpleNamespace(name="far", facts=SimpleNamespace(torch=theirs))
+    with pytest.warns(UserWarning, match=f"has torch {theirs}.*That pair {verdict} checked"):
+        workers._warn_of_versions(session)

@@ -5,6 +5,7 @@ By default a slice runs. `--full` runs all of it.
 
 import copy
 import itertools
+import re
 
 import pytest
 import torch
@@ -39,6 +40,16 @@ DTYPES = [
     torch.float64,
 ]
 FORMS = ["plain", "strided", "channels last", "in place", "out", "inference", "twice", "conjugate"]
+# The CPU refuses every sample of these cases.
+NOTHING_TO_COMPARE = re.compile(
+    r"view_as_complex-.*-(strided|channels)|(equal|histogramdd|_batch_norm_with_update)-.*-out"
+    r"|float_power-float32-in place|(chalf|nn.functional.ctc_loss)-.*-twice"
+    r"|_foreach_(zero|addcdiv)-.*-plain"
+)
+NOT_IN_COMMON = re.compile(
+    r"linalg.(matrix_sqrth|polar)|.*inter-area"  # Older versions lack these.
+    r"|matrix_exp"  # Its samples' gradients reach 1e7, and versions round them differently.
+)
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 
@@ -49,6 +60,9 @@ def pytest_generate_tests(metafunc):
             for op, dtype, form in itertools.product([*op_db, *foreach_db], DTYPES, FORMS)
             if applies(op, dtype, form)
         }
+        cases = {name: case for name, case in cases.items() if not NOTHING_TO_COMPARE.match(name)}
+        if metafunc.config.getoption("--worker-python"):
+            cases = {name: case for name, case in cases.items() if not NOT_IN_COMMON.match(name)}
         parametrize_with_slice(metafunc, cases, 16)
 
 
