@@ -30,9 +30,9 @@ test: $(VENV)/.ready
 test-fallback: $(VENV)/.ready
 	REMOTEDEV_NATIVE=0 $(BIN)/python $(PYTEST) -m 'not slow' $(CORE_TESTS) $(ARGS)
 
-# A CUDA build of torch on GPUs that compute nothing. It needs Linux and g++, and no GPU.
+# A CUDA build of torch on GPUs that compute nothing, and other libraries. It needs Linux and g++, and no GPU.
 test-cuda: $(CUDA_VENV)/.ready
-	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda $(ARGS)
+	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda tests/libraries $(ARGS)
 
 # The tests that start many processes or move gigabytes.
 test-slow: $(VENV)/.ready

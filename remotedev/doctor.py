@@ -12,7 +12,7 @@ import torch
 from .connecting import specs, workers
 from .device import RemoteDevice
 from .errors import RemoteError
-from .install import device_module
+from .install.device_module import devices, memory
 from .links import ssh
 from .native import build
 from .native.choice import core, is_turned_off
@@ -81,10 +81,8 @@ def _describe(dev: RemoteDevice) -> str:
     if (torch.arange(4, device=dev) * 2).tolist() != [0, 2, 4, 6]:
         raise RemoteError(f"{dev.device} computed a wrong result")
     try:
-        free, total = (size / 2**30 for size in device_module.mem_get_info(dev))
-        return (
-            f"{device_module.get_device_name(dev)}, {free:.1f} GiB of memory free, of {total:.1f}"
-        )
+        free, total = (size / 2**30 for size in memory.mem_get_info(dev))
+        return f"{devices.get_device_name(dev)}, {free:.1f} GiB of memory free, of {total:.1f}"
     except NotImplementedError:
         return "it works, and does not report its memory"
 

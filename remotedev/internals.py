@@ -21,6 +21,8 @@ tensor_identity = private("torch._C.TensorBase._cdata").__get__
 NativeGenerator = private("torch._C.Generator")
 increment_versions = private("torch._C._increment_version")
 backward_pass = private("torch._C._current_graph_task_id")
+describe_op = private("torch._C._dispatch_dump")
+tracing_state = private("torch._C._get_tracing_state")
 is_view = private("torch.Tensor._is_view")
 is_excluded = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
 torch_commit = private("torch.version.git_version")
@@ -44,6 +46,8 @@ set_up_python_backend = private(
 )
 backend_name = private("torch._C._get_privateuse1_backend_name")
 PRIVATE_USE = private("torch._C._autograd.DeviceType.PrivateUse1")
+PROFILING = private("torch._C._profiler.ProfilerState.KINETO")
+PROFILING_BY_MARKS = private("torch._C._profiler.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK")
 Key = private("torch._C.DispatchKey")
 KeySet = private("torch._C.DispatchKeySet")
 ExcludeKeys = private("torch._C._ExcludeDispatchKeyGuard")
@@ -175,3 +179,9 @@ def recurrent_weights(layer: Any) -> list[Any] | None:
 
 def scale_of(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
+
+
+def default_generator(index: int) -> torch.Generator:
+    if not hasattr(torch._C, "_accelerator_getDefaultGenerator"):
+        raise AttributeError("default_generators needs torch 2.14. Use torch.remote.random.")
+    return torch._C._accelerator_getDefaultGenerator(index)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
-"""Every attribute of torch that remotedev replaces, and why."""
+"""Every attribute of torch or another library that remotedev replaces, and why."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -8,11 +9,13 @@ from typing import Any, NamedTuple
 
 import wrapt
 
+from .. import internals
 from ..kernels import optimizers, saving
 from ..native import fallback
-from ..native.choice import core
+from ..native.choice import core, is_compiled
 from ..protocol.internals import OLDEST_TORCH, torch_version
 from . import device_module, replacements
+from .libraries import lightning, peft, safetensors, transformers
 
 
 class Patch(NamedTuple):
@@ -23,10 +26,13 @@ class Patch(NamedTuple):
     only_in_fallback: bool = False
 
 
-def _by_our_own(name: str, reason: str, *, ours: str = "", only_in_fallback: bool = False) -> Patch:
+def _by_our_own(name: str, reason: str, ours: str = "", **details: Any) -> Patch:
     function = getattr(device_module, ours or name)
-    target = f"torch.accelerator:{name}"
-    return Patch(target, reason, lambda _: function, only_in_fallback=only_in_fallback)
+    return Patch(f"torch.accelerator:{name}", reason, lambda _: function, **details)
+
+
+def _in_lightning(target: str) -> str:
+    return f"lightning.pytorch.{target} pytorch_lightning.{target}"
 
 
 _ON_THE_WORKER = "the memory is the worker's"
@@ -54,12 +60,12 @@ PATCHES = [
         replacements.flatten_parameters,
     ),
     Patch(
-        "torch:save torch.serialization:save",
+        "torch.serialization:save",
         "a late error must not cost the earlier file",
         saving.checked,
     ),
     Patch(
-        "torch:Tensor.__dlpack__ torch:to_dlpack torch.utils.dlpack:to_dlpack",
+        "torch:Tensor.__dlpack__ torch.utils.dlpack:to_dlpack",
         "another library would take a handle for a pointer",
         replacements.refuse_export,
     ),
@@ -133,12 +139,86 @@ PATCHES = [
         replacements.synchronize,
     ),
     _by_our_own("empty_cache", _ON_THE_WORKER),
-    _by_our_own("memory_allocated", _ON_THE_WORKER),
-    _by_our_own("max_memory_allocated", _ON_THE_WORKER),
-    _by_our_own("memory_reserved", _ON_THE_WORKER),
-    _by_our_own("max_memory_reserved", _ON_THE_WORKER),
+    _by_our_own("memory_stats", _ON_THE_WORKER),
     _by_our_own("reset_peak_memory_stats", _ON_THE_WORKER),
-    _by_our_own("get_memory_info", _ON_THE_WORKER, ours="mem_get_info"),
+    _by_our_own("reset_accumulated_memory_stats", _ON_THE_WORKER),
+    _by_our_own("get_memory_info", _ON_THE_WORKER, "mem_get_info"),
+    Patch(
+        "torch.accelerator:get_device_capability",
+        "the dtypes are the worker's",
+        replacements.device_capability,
+    ),
+    Patch(
+        "torch.nn.attention.flex_attention:_validate_device",
+        "it has a list of device types",
+        replacements.validate_flex_device,
+    ),
+    Patch(
+        "transformers.integrations.hub_kernels:kernelize",
+        "a kernel from the hub would read handles, or refuse the device",
+        transformers.kernelize,
+    ),
+    Patch(
+        "transformers.utils.import_utils:is_torch_bf16_gpu_available",
+        "it has a list of device types",
+        transformers.supports_bf16,
+    ),
+    Patch(
+        "transformers.trainer:Trainer.__init__",
+        "it would move a remote model to this machine",
+        transformers.start_trainer,
+    ),
+    Patch(
+        "transformers.trainer:Trainer._save_rng_state",
+        "resuming needs the device's random state",
+        transformers.save_rng_state,
+    ),
+    Patch(
+        "transformers.trainer:Trainer._load_rng_state",
+        "resuming needs the device's random state",
+        transformers.load_rng_state,
+    ),
+    Patch(
+        "safetensors:safe_open",
+        "it has a list of device types",
+        safetensors.teach_safe_open,
+    ),
+    Patch(
+        "transformers.pipelines.base:Pipeline.__init__",
+        "it would move a remote model to this machine",
+        transformers.start_pipeline,
+    ),
+    Patch(
+        "peft.utils.other:infer_device",
+        "a local model's adapter would go to a worker and back",
+        peft.infer_device,
+    ),
+    Patch(
+        _in_lightning("trainer.connectors.accelerator_connector:_AcceleratorConnector.__init__"),
+        "its registry must have the accelerator before it is asked",
+        lightning.start_connector,
+    ),
+    Patch(
+        _in_lightning("trainer.trainer:Trainer._run"),
+        "it chooses a device before it has seen the model",
+        lightning.run_trainer,
+    ),
+    Patch(
+        "lightning.fabric.fabric:Fabric._move_model_to_device",
+        "it would quietly move a remote model to this machine",
+        lightning.move_for_fabric,
+    ),
+    Patch(
+        "torch.accelerator.graphs:Graph.__new__",
+        "torch's own error would not name the remedy",
+        replacements.refuse_graphs,
+        since=(2, 12),
+    ),
+    Patch(
+        "torch.autograd.profiler:profile.__init__",
+        "it would look for a tracer of the device in this process",
+        replacements.start_profiler,
+    ),
     _by_our_own("current_device_index", _ALWAYS_ZERO, ours="current_device", only_in_fallback=True),
     _by_our_own("set_device_index", _ALWAYS_ZERO, ours="set_device", only_in_fallback=True),
     _by_our_own("device_index", _ALWAYS_ZERO, ours="device", only_in_fallback=True),
@@ -167,14 +247,19 @@ def _replace(path: str, replace: Callable[[Any], Any], module: ModuleType) -> No
         owner = attrgetter(parents)(module) if parents else module
         original = getattr(owner, name)
     except AttributeError:
-        return  # What torch no longer has needs no patch. The tests say when that happens.
-    setattr(owner, name, replace(original))
+        return  # What a library no longer has needs no patch. The tests say when that happens.
+    setattr(owner, name, replacement := replace(original))
+    if not parents:  # Other modules may have imported it by name.
+        for other in list(sys.modules.values()):
+            if issubclass(type(other), ModuleType) and other is not internals:
+                names = object.__getattribute__(other, "__dict__")  # A lazy one must not load.
+                if names.get(name) is original:
+                    names[name] = replacement
 
 
 def apply() -> None:
-    is_fallback = isinstance(core(), fallback.FallbackCore)
     for patch in PATCHES:
-        if torch_version() >= patch.since and (is_fallback or not patch.only_in_fallback):
+        if torch_version() >= patch.since and not (patch.only_in_fallback and is_compiled()):
             for target in patch.targets.split():
                 module, _, path = target.partition(":")
                 wrapt.register_post_import_hook(partial(_replace, path, patch.replace), module)

@@ -99,6 +99,7 @@ def _register_dense() -> None:
         "set_.source_Storage_storage_offset": memory.set_storage,
         "_efficientzerotensor": dispatch.generic("aten::zeros"),
         "scalar_tensor": memory.scalar_tensor,
+        "convolution": composites.convolution,
         "record_stream": lambda *_: None,  # Each worker has one stream.
         **{name: memory.indexing(name) for name in tables.INDEXING},
     }
@@ -117,9 +118,9 @@ def _register_dense() -> None:
         if name.startswith("aten::") and name not in done:
             if not _runs_on_client(name, implicit, on_cpu):
                 _install(name, _DENSE, dispatch.kernel_for(name))
-    internals.hide_from_dynamo(dispatch.fallback)
+    internals.hide_from_dynamo(custom_ops.fallback)
     for key in (_DENSE, *sparse.KEYS):
-        _library("_").fallback(dispatch.fallback, key)
+        _library("_").fallback(custom_ops.fallback, key)
     _library("_").fallback(memory.unsupported("quantized tensors"), "QuantizedPrivateUse1")
 
 
@@ -163,8 +164,4 @@ def _register_containers() -> None:
 
 def _register_autocast() -> None:
     internals.fall_through(_library("_"), _AUTOCAST)
-    for name in {
-        *internals.ops_with_kernel("AutocastCPU"),
-        *internals.ops_with_kernel("AutocastCUDA"),
-    }:
-        _install(name, _AUTOCAST, autocast.kernel_for(name), True)
+    autocast.cover_new_libraries()

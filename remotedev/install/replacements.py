@@ -14,10 +14,12 @@ from ..graphs import compile
 from ..kernels import autocast, composites, custom_ops, progress
 from ..links.rpc import link as rpc
 from ..native.base import is_remote
+from ..native.choice import is_compiled
 from ..ops import settings
 from ..tensors import targets
 from ..tensors.targets import TYPE
-from . import device_module
+from .device_module import devices
+from .device_module.asking import query
 
 Replace = Callable[[Any], Any]
 
@@ -91,7 +93,7 @@ def flatten_parameters(original: Any, layer: Any) -> None:
 @around
 def synchronize(original: Any, device: Any = None) -> None:
     if device is None or isinstance(device, int) or is_remote(device):
-        return device_module.synchronize(device)
+        return devices.synchronize(device)
     original(device)
 
 
@@ -167,6 +169,36 @@ def swap_bytes(original: Any, storage: Any, *args: Any) -> None:
         storage.copy_(copy)
 
 
+def device_capability(_: Any) -> Any:
+    def get_device_capability(device: Any = None, /) -> dict[str, Any]:
+        return {"supported_dtypes": set(query("supported_dtypes", device))}
+
+    return get_device_capability
+
+
+@around
+def validate_flex_device(original: Any, first: Any, *others: Any) -> None:
+    if first.device.type != TYPE:
+        original(first, *others)
+
+
+def refuse_graphs(_: Any) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise RemoteError("remote devices cannot capture graphs. Capture inside dev.run().")
+
+    return staticmethod(refuse)
+
+
+@around
+def start_profiler(original: Any, profile: Any, *args: Any, **kwargs: Any) -> None:
+    original(profile, *args, **kwargs)
+    if profile.use_device == TYPE:
+        profile.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
+        profile.profiler_kind = (
+            internals.PROFILING_BY_MARKS if is_compiled() else internals.PROFILING
+        )
+
+
 # TorchScript compiles these three, so they have real signatures and no wrapping.
 
 
@@ -189,6 +221,7 @@ def autocast_init(original: Any) -> Any:
 def autocast_enter(original: Any) -> Any:
     def __enter__(self: Any) -> Any:
         settings.thread.cuda_autocasts += getattr(self, "meant_for_cuda", False)
+        autocast.cover_new_libraries()
         return original(self)
 
     return __enter__

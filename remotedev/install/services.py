@@ -2,7 +2,7 @@
 
 import torch
 
-from ..kernels import memory
+from ..kernels import events, memory, profiling
 from ..protocol.tensors import from_bytes
 from ..session.leases import live
 from ..tensors import storage, targets
@@ -26,6 +26,13 @@ def allocate(index: int, nbytes: int) -> torch.Tensor:
 
 
 resize_storage = memory.resize_storage
+record_event = events.record_event
+is_idle = events.is_idle
+query_event = events.query_event
+synchronize_event = events.synchronize_event
+milliseconds_between = events.milliseconds_between
+mark = profiling.mark
+microseconds_between = profiling.microseconds_between
 
 
 def new_generator(index: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ No list of ops is kept here. Each op is called once on probes that claim to be o
 type, to see what torch's own autocast kernel turns the call into.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -15,10 +16,11 @@ from torch import Tensor
 from .. import internals
 from ..ops import backstage
 from ..protocol.internals import aten
-from ..protocol.names import find_op
+from ..protocol.names import OpName, find_op
 from ..protocol.tensors import tensors_in
 from ..tensors import targets
 from ..tensors.targets import TYPE
+from . import custom_ops
 
 _KEY = internals.Key.AutocastPrivateUse1
 _OUR_KEY = internals.KeySet(_KEY)
@@ -152,3 +154,24 @@ def kernel_for(name: str) -> Callable[..., Any]:
 def default_dtype() -> torch.dtype:
     """What torch picks for the current device's type."""
     return torch.bfloat16 if targets.resolve().device.type == "cpu" else torch.float16
+
+
+_libraries: dict[str, torch.library.Library] = {}
+_modules_seen = 0
+
+
+def cover_new_libraries() -> None:
+    """Give us an autocast kernel for each op that has one for CUDA or the CPU."""
+    global _modules_seen
+    if torch.compiler.is_compiling() or _modules_seen == len(sys.modules):
+        return
+    _modules_seen = len(sys.modules)
+    listed = (
+        name for kind in ("CPU", "CUDA") for name in internals.ops_with_kernel(f"Autocast{kind}")
+    )
+    for name in set(listed) - set(internals.ops_with_kernel(_KEY.name)):
+        namespace = OpName.of(name).namespace
+        if namespace not in _libraries:
+            _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        kernel = (kernel_for if namespace == "aten" else custom_ops.autocasting)(name)
+        internals.install_kernel(_libraries[namespace], name, _KEY.name, kernel, True)

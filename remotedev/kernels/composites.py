@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import internals
 from ..ops import shape_rules
-from ..ops.dispatch import kernel_for
+from ..ops.dispatch import generic, kernel_for
 from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.names import find_op
 from ..protocol.tensors import has_parts, tensors_in
@@ -28,6 +28,7 @@ _PICKING_ONE = "max", "min", "median", "nanmedian"
 DEVICE_SPECIFIC: dict[str, Callable[..., bool]] = {
     "batch_norm": lambda *_: True,
     "rms_norm": lambda *_: True,
+    "grid_sampler": lambda x, _, *modes: x.dim() == 4 and modes == (0, 0, True),  # cuDNN has these.
     "group_norm": lambda x, *_: not x.is_contiguous(),
     **dict.fromkeys(
         [*_PICKING_ONE, "renorm"], lambda x, *_: x.requires_grad and torch.is_grad_enabled()
@@ -45,6 +46,8 @@ def _predict_whole(args: Sequence[Any], _: Any) -> Any:
     token = [shape_rules.blank((1,), torch.uint8)] * bool(needs_grad)
     if name in _PICKING_ONE and x.numel():
         return [shape_rules.blank((), x.dtype), *token]
+    if name == "grid_sampler" and rest[0].dim() == 4 and rest[0].shape[::3] == (len(x), 2):
+        return [shape_rules.blank((*x.shape[:2], *rest[0].shape[1:3]), x.dtype), *token]
     parameters = tensors_in(rest)
     if name == "batch_norm" and x.dim() > 1 and x.numel() > x.shape[1]:
         shape = x.shape[1:2]
@@ -72,6 +75,7 @@ def _whole_operator(written: tuple[int, ...]) -> Kernel:
     )
 
 
+_forward_of_library = kernel_for(Operator("forward", always_waits=True, setting_groups=ALL_GROUPS))
 _forward = _whole_operator(())
 _forward_with_statistics = _whole_operator((6, 7))
 
@@ -82,7 +86,7 @@ def worker_type(tensor: Tensor) -> str:
 
 def is_ordinary(tensors: list[Tensor]) -> bool:
     """False while something traces or transforms the call, which needs to see its parts."""
-    if internals.transforms_active() or internals.in_forward_ad() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if internals.transforms_active() or internals.in_forward_ad() or internals.tracing_state():
         return False
     wrapped = internals.Key.Python, internals.Key.Functionalize
     return not any(has_parts(t) or any(map(internals.keys_of(t).has, wrapped)) for t in tensors)
@@ -93,7 +97,7 @@ def decomposed(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return internals.call_kernel(find_op(name), key, *args, **kwargs)
 
 
-def _can_run_whole(name: str, args: Sequence[Any]) -> bool:
+def can_run_whole(name: str, args: Sequence[Any]) -> bool:
     tensors = tensors_in(args)
     # Only the batch sizes of a packed sequence belong on the CPU.
     placed = [t for t in tensors if not (name.endswith(".data") and t is args[1])]
@@ -102,7 +106,7 @@ def _can_run_whole(name: str, args: Sequence[Any]) -> bool:
 
 def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Have the worker run the op as one, and keep its graph there."""
-    if not _can_run_whole(name, args):
+    if not can_run_whole(name, args):
         return decomposed(name, *args, **kwargs)
     flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
     tracked = {
@@ -113,6 +117,8 @@ def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
     enabled = torch.is_autocast_enabled(targets.TYPE)
     autocast = torch.get_autocast_dtype(targets.TYPE) if enabled else None
     kernel = _forward_with_statistics if name == "batch_norm" and args[5] else _forward
+    if "::" in name:  # Nothing says what the shapes of another library's results depend on.
+        kernel = _forward_of_library
     outputs = internals.with_grad_mode(
         False, kernel, name, tuple(tracked), autocast, *args, **kwargs
     )
@@ -173,11 +179,20 @@ def device_specific(name: str, usual: Kernel) -> Kernel:
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         on_gpu = not args[0].is_cpu and worker_type(args[0]) != "cpu"
-        if on_gpu and differs(*args) and _can_run_whole(name, args):
+        if on_gpu and differs(*args) and can_run_whole(name, args):
             return run_whole(name, *args, **kwargs)
         return usual(keys, *args, **kwargs)
 
     return kernel
+
+
+def convolution(*args: Any) -> Any:
+    """The tracer records only the `_convolution` that torch's own kernel for this op calls."""
+    if internals.tracing_state():
+        return internals.call_kernel(
+            find_op("convolution"), internals.Key.CompositeExplicitAutograd, *args
+        )
+    return generic("aten::convolution")(*args)
 
 
 def dropout(x: Tensor, p: float, train: bool) -> Any:

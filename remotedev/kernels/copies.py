@@ -66,7 +66,7 @@ def copy_(destination: Tensor, source: Any, non_blocking: bool = False) -> Tenso
         if (
             non_blocking and source.itemsize < destination.itemsize
         ):  # As on CUDA, it converts there.
-            return copy_(destination, source.to(destination.device))
+            return copy_(destination, source.contiguous().to(destination.device))
         transfers.upload(destination, source)
     elif destination.device.type != TYPE:
         transfers.download(destination, source)

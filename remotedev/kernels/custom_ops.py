@@ -1,6 +1,10 @@
-"""Routes `torch.library.custom_op`s whose one Python body is meant for every device."""
+"""Ops that other libraries define. The worker imports the library, if it has it."""
 
+import re
+import sys
 import weakref
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,24 +16,62 @@ from ..protocol.tensors import tensors_in
 from ..session.session import Session
 from ..tensors import targets
 from ..wire.messages import HasOperator
+from . import composites
 
 _libraries: dict[str, torch.library.Library] = {}
 _found: weakref.WeakKeyDictionary[Session, dict[str, bool]] = weakref.WeakKeyDictionary()
 
 
+def _defining_modules(name: str) -> list[str]:
+    """Guesses, best first. Torch knows only the file that registered an op, if that."""
+    files = re.findall(r"registered at (\S+\.py)", internals.describe_op(name))
+    modules = {
+        vars(m).get("__file__"): n for n, m in list(sys.modules.items()) if type(m) is type(sys)
+    }
+    guesses = [*(modules.get(file) for file in files), OpName.of(name).namespace]
+    for library in torch.ops.loaded_libraries:
+        packages = (modules.get(str(folder / "__init__.py")) for folder in Path(library).parents)
+        guesses.append(next(filter(None, packages), None))
+    return [guess for guess in dict.fromkeys(guesses) if guess and guess != "__main__"]
+
+
+def _worker_has(name: str, arguments: Any, *modules: str) -> bool:
+    devices = (tensor.device for tensor in tensors_in(arguments))
+    session = targets.resolve(next((d for d in devices if d.type == targets.TYPE), None)).session
+    known = _found.setdefault(session, {})
+    if name not in known:
+        known[name] = session.ask(HasOperator(name, [*modules, *_defining_modules(name)]))
+    return known[name]
+
+
+def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """For ops that had no kernel to register when the backend was."""
+    if op.namespace != "aten":
+        _worker_has(op.name(), [args, list(kwargs.values())])  # If not, the op will say so.
+    return generic(op.name())(*args, **kwargs)
+
+
+def autocasting(name: str) -> Callable[..., Any]:
+    """A library's autocast kernel may do anything, so the worker runs it as it is."""
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if composites.can_run_whole(name, args) and not kwargs and _worker_has(name, args):
+            return composites.run_whole(name, *args)
+        return find_op(name).redispatch(
+            keys.remove(internals.Key.AutocastPrivateUse1), *args, **kwargs
+        )
+
+    return kernel
+
+
 def route(definition: Any) -> None:
+    """For a `torch.library.custom_op`, whose one Python body may be meant for every device."""
     name = internals.custom_op_facts(definition)[0]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         _, module, has_generic_body = internals.custom_op_facts(definition)
-        devices = (tensor.device for tensor in tensors_in([args, list(kwargs.values())]))
-        session = targets.resolve(
-            next((d for d in devices if d.type == targets.TYPE), None)
-        ).session
-        known = _found.setdefault(session, {})
-        if name not in known:
-            known[name] = session.ask(HasOperator(name, module))
-        if known[name] or not has_generic_body:
+        modules = [module] if module and module != "__main__" else []
+        if _worker_has(name, [args, list(kwargs.values())], *modules) or not has_generic_body:
             return generic(name)(*args, **kwargs)
         # The body's own ops stream to the worker, as they would run on a local GPU.
         key = internals.Key.CompositeExplicitAutograd

@@ -58,11 +58,11 @@ def upload(destination: Tensor, source: Tensor) -> None:
             plan.session.submit(tuple(values), to_bytes(local, dtype))
             progress.advance(remote.nbytes)
 
-    if destination.nbytes <= INLINE_BYTES:
-        return send()
-    if destination.nbytes > CHUNK_BYTES and is_dense(destination.shape, destination.stride()):
-        _will_overwrite(destination)
     with waits.span("upload"):
+        if destination.nbytes <= INLINE_BYTES:
+            return send()
+        if destination.nbytes > CHUNK_BYTES and is_dense(destination.shape, destination.stride()):
+            _will_overwrite(destination)
         progress.transfer(lambda: destination.nbytes, send)
 
 
@@ -89,9 +89,9 @@ def download(destination: Tensor, source: Tensor) -> None:
         while due:
             receive()
 
-    if source.nbytes <= CHUNK_BYTES:
-        return fetch()
     with waits.span("download"):
+        if source.nbytes <= CHUNK_BYTES:
+            return fetch()
         progress.transfer(lambda: source.nbytes, fetch)
 
 

@@ -3,6 +3,7 @@
 import functools
 import os
 
+from ..errors import RemoteError
 from . import build
 from .base import Core
 from .compiled import CompiledCore
@@ -25,3 +26,12 @@ def core() -> Core:
         return CompiledCore(path)
     except OSError as error:
         return FallbackCore(f"the compiled one does not load ({error}). Delete {path}")
+
+
+def is_compiled() -> bool:
+    return isinstance(core(), CompiledCore)
+
+
+def require_compiled_core(feature: str) -> None:
+    if not is_compiled():
+        raise RemoteError(f"{feature} needs the compiled core, but this is {core().description}.")

@@ -18,6 +18,13 @@ from .base import TYPE, Services, sample_of, unsupported_dtype
 _SCHEMAS = {
     "require_device": "(int index) -> ()",
     "synchronize": "(int index) -> ()",
+    "record_event": "(int index, bool is_timed) -> Tensor",
+    "is_idle": "(int index) -> bool",
+    "query_event": "(Tensor token) -> bool",
+    "synchronize_event": "(Tensor token) -> ()",
+    "milliseconds_between": "(Tensor start, Tensor end) -> float",
+    "mark": "() -> Tensor",
+    "microseconds_between": "(Tensor start, Tensor end) -> float",
     "allocate": "(int index, int nbytes) -> Tensor",
     "resize_storage": "(Storage storage, int nbytes) -> ()",
     "new_generator": "(int index) -> Tensor",

@@ -61,8 +61,3 @@ def kernel_for(operator: Operator | str) -> Callable[..., Any]:
 
 
 generic = cache(kernel_for)
-
-
-def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """For ops that had no kernel to register when the backend was."""
-    return generic(op.name())(*args, **kwargs)

@@ -1,6 +1,8 @@
 """Graphs from `torch.compile` as plain data, which any version of Python can rebuild."""
 
 import importlib
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -15,7 +17,9 @@ def _target(name: str) -> Any:
     return find_op(name)
 
 
-def build(nodes: list[tuple[Any, ...]]) -> torch.fx.GraphModule:
+def build(
+    nodes: list[tuple[Any, ...]], replaced: Mapping[str, Any] = MappingProxyType({})
+) -> torch.fx.GraphModule:
     """Each node is (kind, target, args, kwargs), and `{"node": n}` refers to an earlier one."""
     graph = torch.fx.Graph()
     made: list[torch.fx.Node] = []
@@ -26,7 +30,11 @@ def build(nodes: list[tuple[Any, ...]]) -> torch.fx.GraphModule:
         return type(value)(map(resolve, value)) if isinstance(value, (list, tuple)) else value
 
     for kind, name, args, kwargs in nodes:
-        target = _target(name) if kind == "call_function" else name
+        target = (
+            replaced.get(name.removesuffix(".default")) or _target(name)
+            if kind == "call_function"
+            else name
+        )
         named = {key: resolve(value) for key, value in kwargs.items()}
         made.append(graph.create_node(kind, target, resolve(args), named))
     return torch.fx.GraphModule(torch.nn.Module(), graph)

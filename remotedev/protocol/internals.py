@@ -65,6 +65,7 @@ sparse_mm_reduce = private("torch.ops.aten._sparse_mm_reduce_impl.default")
 fused_attention_choice = private("torch._fused_sdp_choice")
 
 is_profiling = private("torch._C._autograd._profiler_enabled")
+enable_recording = private("torch._C._autograd._enable_record_function")
 get_precision = private("torch._C._get_fp32_precision_getter")
 set_precision = private("torch._C._set_fp32_precision_setter")
 

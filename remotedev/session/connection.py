@@ -33,6 +33,7 @@ class Ticket:
     value: Any
     blob: Buffer
 
+    proves_success: bool  # Whether a reply with no error means that none came before it.
     is_interruptible = False
 
     def __init__(self, position: int) -> None:

@@ -78,8 +78,9 @@ class Session:
 
     def request(self, request: Op | Request[Any]) -> Ticket:
         """Queue something that has a reply. Pass the ticket to `wait`."""
-        ticket = Ticket(self._queue.position() if self._journal.entries else 0)
-        ticket.handle = self.lease(ticket)
+        proves_success = isinstance(request, tuple) or not request.ignores_errors
+        ticket = Ticket(self._queue.position() if self._journal.entries and proves_success else 0)
+        ticket.handle, ticket.proves_success = self.lease(ticket), proves_success
         if isinstance(request, tuple):
             self._queue.append((*request, ticket.handle))
         else:
@@ -104,7 +105,8 @@ class Session:
         ops = self._await(ticket, counted)
         if ticket.error is not None:
             return False
-        self._ops_at_last_reply = ops
+        if ticket.proves_success:
+            self._ops_at_last_reply = ops
         if ticket.position:
             self._journal.settle(ticket.position)
         if self._connection.warnings:
@@ -128,7 +130,16 @@ class Session:
 
     def ask(self, request: Request[T]) -> T:
         """Request something whose answer is plain data, and wait for it."""
-        return self._plain(self.wait(self.request(request)))  # type: ignore[no-any-return]
+        return self.answer(self.request(request))  # type: ignore[no-any-return]
+
+    def answer(self, ticket: Ticket) -> Any:
+        return self._plain(self.wait(ticket, counted=not ticket.arrived))
+
+    def has_replied(self, ticket: Ticket) -> bool:
+        self._queue.flush()
+        self._connection.listen_once(0)
+        self.check()
+        return ticket.arrived
 
     def _plain(self, ticket: Ticket) -> Any:
         return self.decoding(Decoder(ticket.blob).decode, ticket.value)

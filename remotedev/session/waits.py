@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..protocol import internals
 from ..protocol.internals import is_profiling
 
 _LIBRARIES = (
@@ -67,9 +69,29 @@ def user_frame() -> FrameType:
 
 
 def span(name: str) -> contextlib.AbstractContextManager[Any]:
-    if is_profiling():
-        return torch.profiler.record_function(f"remotedev::{name}")
-    return _UNOBSERVED
+    return _profiled(name) if is_profiling() else _UNOBSERVED
+
+
+class _ThreadState(threading.local):
+    spans = 0
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def _profiled(name: str) -> Iterator[None]:
+    """The CPU ops with which we move bytes are not the program's, so they are left out."""
+    outer = _thread.spans
+    try:
+        _thread.spans = outer + 1
+        internals.enable_recording(True)
+        with torch.profiler.record_function(f"remotedev::{name}"):
+            internals.enable_recording(False)
+            yield
+    finally:
+        internals.enable_recording(not outer)
+        _thread.spans = outer
 
 
 def waiting() -> contextlib.AbstractContextManager[Any]:

@@ -150,6 +150,13 @@ class Unfinished(Command):
 
 
 @dataclass
+class MarkMoment(Command):
+    """For the profiler."""
+
+    devices: list[str]
+
+
+@dataclass
 class Acknowledge(Command):
     """The client has raised these late errors."""
 
@@ -244,6 +251,7 @@ class Damage(TypedDict):
 class Request(Message, Generic[T]):
     """Its reply holds a `T`, or else the pending errors."""
 
+    ignores_errors: ClassVar[bool] = False
     ticket: int = field(default=0, kw_only=True)
 
 
@@ -261,7 +269,29 @@ class Check(Request[None]):
 
 @dataclass
 class Assess(Request[Damage]):
-    """The one request that pending errors do not hold up."""
+    ignores_errors = True
+
+
+@dataclass
+class RecordEvent(Request[tuple[float, bool]]):
+    """Its ticket names the event. The reply has the time, and whether an error is pending."""
+
+    ignores_errors = True
+    device: str
+
+
+@dataclass
+class QueryEvent(Request[Any]):
+    event: int
+    question: Literal["query", "synchronize", "elapsed_time"]
+    other: int | None
+
+
+@dataclass
+class ReadMarks(Request[list[float]]):
+    """The seconds of work up to each mark since the last of these."""
+
+    ignores_errors = True
 
 
 @dataclass
@@ -273,6 +303,7 @@ class ListDevices(Request[list[str]]):
 class QueryDevice(Request[Any]):
     device: str
     question: str  # A function of the device's module, such as `torch.cuda`.
+    arguments: tuple[Any, ...]
 
 
 @dataclass
@@ -298,7 +329,7 @@ class HasPackage(Request[bool]):
 @dataclass
 class HasOperator(Request[bool]):
     name: str
-    module: str | None  # The one that defines it on the client.
+    modules: list[str]  # To import, one by one, until it has.
 
 
 @dataclass

@@ -9,6 +9,7 @@ import torch
 from ..protocol import internals
 from ..protocol.graphs import build
 from ..wire.messages import DefineGraph
+from . import old_kernels
 
 
 class CompiledGraph:
@@ -19,7 +20,9 @@ class CompiledGraph:
     def run(self) -> Callable[..., Any]:
         """One callable for all of the graph's templates, so that new sizes need no new code."""
         options, static_dims = self._definition.inductor, self._definition.static_dims
-        forward: Callable[..., Any] = build(self._definition.nodes).forward
+        forward: Callable[..., Any] = build(
+            self._definition.nodes, old_kernels.replacements()
+        ).forward
         if options is None:
             return forward
         # fallback_random keeps the device's one random stream.

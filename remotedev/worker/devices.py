@@ -1,15 +1,13 @@
 """The worker's own devices: listing, waiting, memory and random state, for any device type."""
 
-import os
-import platform
-import resource
-import sys
+import warnings
 from typing import Any
 
 import torch
 
-from ..protocol.tensors import from_bytes, to_bytes
+from ..protocol.tensors import DTYPES, from_bytes, to_bytes
 from ..wire.messages import GetRandom, OpenDevice, QueryDevice, SetRandom
+from . import host_device
 from .store import Store
 
 
@@ -97,38 +95,34 @@ class Devices:
     def query(self, request: QueryDevice) -> Any:
         """Call one of the device module's functions, or give the CPU's nearest answer."""
         device, question = torch.device(request.device), request.question
+        if question == "supported_dtypes":
+            return [dtype for dtype in set(DTYPES.values()) if _converts(dtype, device)]
         if device.type == "cpu":
-            return self._query_cpu(question)
+            return host_device.answer(question, lambda: self._store.bytes_held(device))
         function = getattr(_module(device), question, None)
         if function is None:
             raise NotImplementedError(f"torch.{device.type} has no {question}()")
         self.select(device)
-        return function()
-
-    def _query_cpu(self, question: str) -> Any:
-        match question:
-            case "memory_allocated" | "memory_reserved":
-                return self._store.bytes_held(torch.device("cpu"))
-            case "max_memory_allocated" | "max_memory_reserved":
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-                return peak if sys.platform == "darwin" else peak * 1024
-            case "mem_get_info":
-                total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-                free = _proc_field("meminfo", "MemAvailable")
-                return int(free.split()[0]) * 1024 if free else total, total
-            case "get_device_name":
-                return _proc_field("cpuinfo", "model name") or platform.machine()
-            case "is_bf16_supported":
-                return True
-            case "empty_cache" | "reset_peak_memory_stats":
-                return None
-        raise NotImplementedError(f"{question}() has no meaning for a CPU worker")
+        if question == "get_device_properties":
+            return _fields_of(function(device))
+        return _plain(function(*request.arguments))
 
 
-def _proc_field(file: str, field: str) -> str | None:
-    if os.path.exists(f"/proc/{file}"):
-        with open(f"/proc/{file}") as lines:
-            for line in lines:
-                if line.startswith(field):
-                    return line.partition(":")[2].strip()
-    return None
+def _converts(dtype: torch.dtype, device: torch.device) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.ones(1, device=device).to(dtype).float()
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _fields_of(properties: Any) -> dict[str, Any]:
+    names = [name for name in dir(properties) if not name.startswith("_")]
+    fields = {name: getattr(properties, name) for name in names}
+    return {k: v if isinstance(v, (int, float)) else str(v) for k, v in fields.items()}
+
+
+def _plain(answer: Any) -> Any:
+    return dict(answer) if isinstance(answer, dict) else answer

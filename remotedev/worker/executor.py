@@ -2,6 +2,7 @@
 
 import importlib.util
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from operator import length_hint
 from typing import Any
@@ -15,6 +16,7 @@ from ..wire import messages as m
 from ..wire.frames import Frame
 from ..wire.importer import SourceImporter
 from . import devices, functions
+from .clocks import Clocks
 from .compiled import CompiledGraph
 from .copies import Copies
 from .failures import Effects, Failures
@@ -36,6 +38,7 @@ class Executor:
         self._devices = own = devices.Devices(store)
         self._settings = settings.Follower()
         self._unconfirmed = [0, 0]
+        self._clocks = clocks = Clocks(store)
         calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
         importer, table = SourceImporter(), store.table
@@ -53,17 +56,21 @@ class Executor:
             m.End: lambda c: failures.end(c.number),
             m.Unfinished: lambda c: failures.leave_unfinished(c.handle),
             m.Acknowledge: lambda c: failures.acknowledge(c.ids),
+            m.MarkMoment: clocks.mark,
             m.Send: copies.send,
             m.Receive: copies.receive,
             m.Synchronize: _plain(lambda _: own.synchronize()),
             m.Check: lambda r: None if failures.blame(r.handles) else (None,),
             m.Assess: _plain(lambda _: failures.assess()),
+            m.RecordEvent: _plain(lambda r: (clocks.record_event(r), bool(failures.pending))),
+            m.QueryEvent: _plain(clocks.query_event),
+            m.ReadMarks: _plain(clocks.read_marks),
             m.ListDevices: _plain(lambda _: devices.available()),
             m.QueryDevice: _plain(own.query),
             m.GetRandom: _plain(own.get_random),
             m.ChooseAttention: _plain(functions.choose_attention),
             m.HasPackage: _plain(lambda r: importlib.util.find_spec(r.name) is not None),
-            m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.module)),
+            m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.modules)),
             m.RunTrial: _plain(lambda r: trials.run_for_reply(r.name, r.device)),
             m.Call: calls.run,
         }
@@ -71,7 +78,13 @@ class Executor:
     def close(self) -> None:
         self._store.table.clear()
 
-    def run_batch(self, frame: Frame) -> None:
+    def run_next_batch(self) -> None:
+        start = time.perf_counter()
+        frame = self._port.next_batch()
+        self._clocks.idle_seconds += time.perf_counter() - start
+        self._run_batch(frame)
+
+    def _run_batch(self, frame: Frame) -> None:
         batch = pickle.loads(frame.meta)
         if len(frame.blob):
             batch[-1] += (frame.blob,)
@@ -149,21 +162,27 @@ class Executor:
 
     def _reply_to(self, request: m.Request[Any]) -> None:
         handler = self.handlers[type(request)]
-        if type(request) is m.Assess:
-            return self._port.reply(request.ticket, *handler(request))
+        if request.ignores_errors:
+            return self._answer_now(request.ticket, type(request).__name__, handler, request)
         self._answer(request.ticket, type(request).__name__, handler, request)
         if type(request) is m.Call:
             self._settings.restore()
 
     def _answer(self, ticket: int, op: Any, action: Callable[..., Any], *arguments: Any) -> None:
         """Reply with the action's (value, blob), unless an earlier error has to come first."""
-        if not self._failures.pending:
-            try:
-                if answer := action(*arguments):
-                    return self._port.reply(ticket, *answer)
-            except (Exception, KeyboardInterrupt, SystemExit) as error:
-                return self._port.reply_error(ticket, self._describe(error, op))
-        return self._port.reply_error(ticket, self._failures.report())
+        if self._failures.pending:
+            return self._port.reply_error(ticket, self._failures.report())
+        self._answer_now(ticket, op, action, *arguments)
+
+    def _answer_now(
+        self, ticket: int, op: Any, action: Callable[..., Any], *arguments: Any
+    ) -> None:
+        try:
+            if answer := action(*arguments):
+                return self._port.reply(ticket, *answer)
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            return self._port.reply_error(ticket, self._describe(error, op))
+        self._port.reply_error(ticket, self._failures.report())  # It met a tensor with no value.
 
     def _ask(self, runner: Runner, command: m.Op) -> Any:
         failures = self._failures

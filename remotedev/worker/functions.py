@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..protocol import internals
-from ..protocol.names import OpName, find_op
+from ..protocol.names import find_op
 from ..protocol.tensors import to_bytes
 from ..wire.messages import ChooseAttention
 from . import graphs, old_kernels
@@ -41,12 +41,10 @@ def choose_attention(request: ChooseAttention) -> int:
     return int(internals.fused_attention_choice(*tensors, *request.options, **request.named))
 
 
-def has_operator(name: str, module: str | None) -> bool:
-    """Whether the op exists here, once the module that defines it on the client is imported."""
-    for candidate in (None, module, OpName.of(name).namespace):
+def has_operator(name: str, modules: list[str]) -> bool:
+    for module in ("torch", *modules):
         with contextlib.suppress(ImportError, NotImplementedError):
-            if candidate and candidate != "__main__":
-                importlib.import_module(candidate)
+            importlib.import_module(module)
             return bool(find(name))
     return False
 

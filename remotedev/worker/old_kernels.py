@@ -1,4 +1,4 @@
-"""Before torch 2.14, these kernels trusted their callers for a layout. A newer client gives any."""
+"""Kernels that once trusted their callers for a layout. A client with a newer torch gives any."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..protocol.internals import native_callable, torch_version
+from ..protocol.internals import torch_version
 from ..protocol.names import find_op
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -22,28 +22,28 @@ def _for_attention(tensor: Tensor, _: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+# The version from which each takes any layout, what it needed, and the position of its input.
+_KERNELS = {
+    "aten::native_group_norm": ((2, 14), _for_group_norm, 0),
+    "aten::native_group_norm_backward": ((2, 14), _for_group_norm, 1),
+    "aten::_scaled_dot_product_flash_attention_for_cpu": ((2, 16), _for_attention, 0),
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": ((2, 16), _for_attention, 0),
+}
+
+
 def _preparing(
     name: str, prepare: Callable[[Tensor, Tensor], Tensor], main: int
-) -> tuple[str, Callable[..., Any]]:
-    """`main` is the position of the op's input."""
-
+) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         prepared = [prepare(x, args[main]) if torch.is_tensor(x) else x for x in args]
-        return native_callable(find_op(name))(*prepared, **kwargs)
+        return find_op(name)(*prepared, **kwargs)
 
-    return name, kernel
+    return kernel
 
 
 def replacements() -> dict[str, Callable[..., Any]]:
-    if torch_version() >= (2, 14):
-        return {}
-    return dict(
-        [
-            _preparing("aten::native_group_norm", _for_group_norm, 0),
-            _preparing("aten::native_group_norm_backward", _for_group_norm, 1),
-            _preparing("aten::_scaled_dot_product_flash_attention_for_cpu", _for_attention, 0),
-            _preparing(
-                "aten::_scaled_dot_product_flash_attention_for_cpu_backward", _for_attention, 0
-            ),
-        ]
-    )
+    return {
+        name: _preparing(name, prepare, main)
+        for name, (fixed_in, prepare, main) in _KERNELS.items()
+        if torch_version() < fixed_in
+    }

@@ -113,7 +113,7 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
         _forward_output(port)
         port.announce(greeting())
         while True:
-            executor.run_batch(port.next_batch())
+            executor.run_next_batch()
     except LinkEnded:
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         warnings.showwarning = lambda *_: None

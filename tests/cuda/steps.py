@@ -185,7 +185,6 @@ def step_packed_gru_in_mixed_precision(dev):
     x = torch.randn(4, 20, 64).to(dev)
 
     def loss_of():
-        model.flatten_parameters()
         packed = nn.utils.rnn.pack_padded_sequence(x, [20, 12, 9, 3], batch_first=True)
         return nn.utils.rnn.pad_packed_sequence(model(packed)[0])[0].float().mean()
 
@@ -265,8 +264,9 @@ def measure(name, device):
 def start_measuring_memory():
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    return torch.cuda.memory_allocated()
+    return peak_memory()
 
 
 def peak_memory():
-    return torch.cuda.max_memory_allocated()
+    """As asked for. The size of the block that serves a request depends on what ran before."""
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"]

@@ -176,6 +176,13 @@ def test_pinned_memory_is_bounded_behind_a_busy_gpu():
     assert 32 << 20 < pinned < 320 << 20
 
 
+def test_packing_recurrent_weights_again_does_not_wait(gpu):
+    layer = nn.LSTM(4, 8, 2, bidirectional=True).to(gpu)
+    with counting(gpu) as grown:
+        layer.flatten_parameters()
+    assert grown["ops"] == 0
+
+
 def test_a_remote_modules_recurrent_weights_stay_packed(gpu):
     module, x = RemoteModule(nn.LSTM(4, 8).to(gpu), gpu), torch.ones(3, 2, 4, device=gpu)
     module(x)

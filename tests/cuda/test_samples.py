@@ -12,7 +12,7 @@ LEFT_OUT = re.compile(
     r"|triangular_solve|matrix_exp|histogram|repeat_interleave|bincount|unique|nonzero|argwhere"
     r"|masked_select|torch\.ops)"
     # Every sample of these reads a value.
-    r"|^(item|allclose|corrcoef|cov|masked_scatter|norm.nuc)$|(?i:ctc_?loss|gaussian_?nll)|space.tensor_overload"
+    r"|^(item|allclose|corrcoef|cov|masked_scatter|norm.nuc)$|(?i:ctc_?loss|gaussian_?nll)|multi_head_attention_forward|space.tensor_overload"
     r"|^sgn$"  # Its gradient is a tensor of zeros that CUDA need not fill, and we do.
     r"|meshgrid"  # Its samples differ from process to process.
 )

@@ -23,7 +23,13 @@ MAY_USE_PRIVATE_NAMES = {"protocol/internals.py", "internals.py", "links/rpc/lin
 PRIVATE_NAMES = {
     name for text in SOURCES.values() for name in re.findall(r'private\(\s*"(torch[\w.]+)"', text)
 }
-TARGETS = [t for patch in PATCHES if torch_version() >= patch.since for t in patch.targets.split()]
+TARGETS = [
+    t
+    for patch in PATCHES
+    if torch_version() >= patch.since
+    for t in patch.targets.split()
+    if t.startswith(("torch:", "torch."))
+]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -24,7 +24,7 @@ def serve(up, down):
     with contextlib.suppress(LinkEnded):
         port.announce(greeting())
         while True:
-            executor.run_batch(port.next_batch())
+            executor.run_next_batch()
 
 
 @contextlib.contextmanager

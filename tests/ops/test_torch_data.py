@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from remotedev import WorkerLost
+from remotedev.protocol.internals import torch_version
 
 from ..samples import (
     can_be_restrided,
@@ -47,7 +48,7 @@ NOTHING_TO_COMPARE = re.compile(
     r"|_foreach_(zero|addcdiv)-.*-plain"
 )
 NOT_IN_COMMON = re.compile(
-    r"linalg.(matrix_sqrth|polar)|.*inter-area"  # Older versions lack these.
+    r"linalg.(matrix_sqrth|polar)|.*inter-area|cholesky-"  # Some versions lack these.
     r"|matrix_exp"  # Its samples' gradients reach 1e7, and versions round them differently.
 )
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -69,6 +70,8 @@ def pytest_generate_tests(metafunc):
 def applies(op, dtype, form):
     if dtype not in op.supported_dtypes("cpu") or op.name.startswith("jiterator"):
         return False
+    if op.name.endswith("attention_for_cpu") and form == "channels last":
+        return torch_version() >= (2, 16) and dtype == torch.float32  # Before, it gives garbage.
     if op in foreach_db:
         return dtype == torch.float32 and (
             form == "plain" or (form == "in place" and op.inplace_variant)
@@ -146,13 +149,15 @@ def outcome(op, sample, device, form, with_strides):
     return facts, tree_map(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, results)
 
 
-def compare(program, inputs, dev, limit):
+def compare(program, inputs, dev, limit, may_accept_more=False):
     """What the CPU refuses, the device must refuse too. Returns how many gave values."""
     compared = 0
     for sample in inputs:
         try:
             facts, values = program(sample, CPU)
         except Exception:
+            if may_accept_more:
+                continue
             with pytest.raises(Exception) as refusal:
                 program(sample, dev)
                 dev.synchronize()
@@ -177,7 +182,11 @@ def test_operator(request, dev, limit, case):
     inputs = samples_of(op, dtype, with_grad)
     with_strides = not request.config.getoption("--worker-python")
     assert compare(
-        lambda sample, device: outcome(op, sample, device, form, with_strides), inputs, dev, limit
+        lambda sample, device: outcome(op, sample, device, form, with_strides),
+        inputs,
+        dev,
+        limit,
+        op.name == "native_group_norm",  # It takes the layouts of every version.
     )
 
 

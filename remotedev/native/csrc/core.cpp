@@ -7,6 +7,7 @@
 #include "generator.h"
 #include "guard.h"
 #include "memory.h"
+#include "profiler.h"
 #include "services.h"
 
 // From libtorch_python. Its header would need Python's, which many systems lack.
@@ -44,6 +45,8 @@ void install() {
   static auto* guard = new Guard;
   static auto* hooks = new Hooks;
   c10::impl::DeviceGuardImplRegistrar(kType, guard);
+  static auto* profiler = new Profiler;
+  torch::profiler::impl::registerPrivateUse1Methods(profiler);
   c10::SetAllocator(kType, &device_allocator());
   at::setHostAllocator(kType, &pinned_allocator());
   at::RegisterPrivateUse1HooksInterface(hooks);

@@ -1,11 +1,13 @@
-// The current device, and each worker's one stream.
+// The current device, streams and events.
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <limits>
+#include <utility>
 
 #include "services.h"
 
@@ -36,6 +38,15 @@ inline void choose(c10::DeviceIndex index) {
   visit(index);
 }
 
+inline thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceIndex>::max() + 1>
+    thread_streams{};
+
+inline c10::Stream stream_of(c10::DeviceIndex index, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, {kType, or_current(index)}, id);
+}
+
+inline const at::Tensor& token_of(void* event) { return *static_cast<at::Tensor*>(event); }
+
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
   c10::Device getDevice() const override { return {kType, current_index()}; }
@@ -59,40 +70,53 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     visit(or_current(device.index()));
   }
 
-  // One stream is a legal schedule for any program, so events have nothing to order.
+  // A worker has one real stream, a legal schedule for any program. These are only labels.
   c10::Stream getStream(c10::Device device) const override {
-    return c10::Stream(c10::Stream::DEFAULT, {kType, or_current(device.index())});
+    const auto index = or_current(device.index());
+    return stream_of(index, thread_streams.at(static_cast<size_t>(index)));
   }
-  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
-  c10::Stream getNewStream(c10::Device device, int) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return stream_of(device.index(), 0);
+  }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    static std::atomic<c10::StreamId> made = 0;
+    return stream_of(device.index(), ++made);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    const c10::Stream earlier = getStream(stream.device());
+    thread_streams.at(static_cast<size_t>(earlier.device_index())) = stream.id();
+    return earlier;
+  }
   void block(void*, const c10::Stream&) const override {}
 
-  // An event is its device's index.
+  // An event is a token from Python.
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
-              c10::EventFlag) const override {
-    if (*event == nullptr) {
-      *event = new c10::DeviceIndex(stream.device_index());
-    }
+              c10::EventFlag flag) const override {
+    const bool is_timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+    auto token = ask("remotedev::record_event", int64_t{stream.device_index()}, is_timed);
+    destroyEvent(std::exchange(*event, new at::Tensor(std::move(token).toTensor())), 0);
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<c10::DeviceIndex*>(event);
+    delete static_cast<at::Tensor*>(event);
+  }
+  bool queryEvent(void* event) const override {
+    return event == nullptr || ask("remotedev::query_event", token_of(event)).toBool();
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) {
-      synchronizeDevice(*static_cast<c10::DeviceIndex*>(event));
+      ask("remotedev::synchronize_event", token_of(event));
     }
   }
-  bool queryEvent(void* event) const override {
-    synchronizeEvent(event);
-    return true;
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    TORCH_CHECK(start != nullptr && end != nullptr, "Both events must be recorded first.");
+    return ask("remotedev::milliseconds_between", token_of(start), token_of(end)).toDouble();
   }
+
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronizeDevice(stream.device_index());
   }
   bool queryStream(const c10::Stream& stream) const override {
-    synchronizeStream(stream);
-    return true;
+    return ask("remotedev::is_idle", int64_t{stream.device_index()}).toBool();
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     ask("remotedev::synchronize", int64_t{or_current(index)});

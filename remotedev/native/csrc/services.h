@@ -1,6 +1,7 @@
 // Calls into Python. Going through torch's dispatcher brings back its exceptions, Ctrl-C included.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 namespace remotedev {

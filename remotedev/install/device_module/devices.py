@@ -1,0 +1,88 @@
+"""Which devices there are, and what they are like."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...native.choice import core
+from ...tensors import targets
+from .asking import asking, query
+
+__all__ = """can_device_access_peer clock_rate current_device device device_count device_of
+    get_amp_supported_dtype get_arch_list get_device_capability get_device_name
+    get_device_properties has_half init is_available is_bf16_supported is_initialized
+    is_tf32_supported power_draw set_device synchronize temperature utilization""".split()
+
+has_half = True
+device = targets.visiting
+clock_rate = asking("clock_rate")
+get_arch_list = asking("get_arch_list")
+get_device_capability = asking("get_device_capability")
+get_device_name = asking("get_device_name")
+is_tf32_supported = asking("is_tf32_supported")
+power_draw = asking("power_draw")
+temperature = asking("temperature")
+utilization = asking("utilization")
+
+
+def init() -> None:
+    """A device is ready once its `RemoteDevice` exists."""
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def device_count() -> int:
+    """How many indices have been given out, those of closed workers included."""
+    return len(targets.table)
+
+
+def current_device() -> int:
+    return core().current_device()
+
+
+def set_device(device: Any) -> None:
+    if not isinstance(device, int) or device >= 0:
+        core().choose_device(targets.resolve(device).index)
+
+
+def device_of(tensor: Any) -> contextlib.AbstractContextManager[None]:
+    return device(tensor.device if tensor.device.type == targets.TYPE else None)
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for one device's worker or, with no argument, for every worker."""
+    if device is not None:
+        return targets.resolve(device).session.synchronize()
+    due = (t.session for t in targets.table if t.is_open or t.session.loss_is_news)
+    sessions = list(dict.fromkeys(due))
+    for session in sessions:
+        session.flush()
+    for session in sessions:
+        session.synchronize()
+
+
+def get_device_properties(device: Any = None) -> SimpleNamespace:
+    return SimpleNamespace(**query("get_device_properties", device))
+
+
+def can_device_access_peer(device: Any, peer_device: Any) -> bool:
+    one, other = targets.resolve(device), targets.resolve(peer_device)
+    if one.session is not other.session or {one.device.type, other.device.type} != {"cuda"}:
+        return False
+    return bool(query("can_device_access_peer", device, one.device, other.device))
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return bool(query("is_bf16_supported", None, *[] if including_emulation else [False]))
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]

@@ -1,0 +1,65 @@
+"""Each device's own stream of random numbers."""
+
+from typing import Any
+
+import torch
+
+from ... import internals
+from ...native.choice import require_compiled_core
+from ...tensors import targets
+from .. import services
+
+__all__ = """get_rng_state get_rng_state_all initial_seed manual_seed manual_seed_all seed seed_all
+    set_rng_state set_rng_state_all""".split()
+
+
+def default_generators() -> tuple[torch.Generator, ...]:
+    require_compiled_core("torch.remote.default_generators")
+    return tuple(map(internals.default_generator, range(len(targets.table))))
+
+
+def initial_seed(device: Any = None) -> int:
+    return services.get_random(targets.resolve(device).index, 0, "seed") % 2**64
+
+
+def manual_seed(seed: int) -> None:
+    services.set_random(targets.resolve().index, 0, "seed", int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    targets.seed_for_new_devices = int(seed)
+    for target in targets.table:
+        services.set_random(target.index, 0, "seed", int(seed))
+
+
+def seed() -> None:
+    manual_seed(torch.Generator().seed())
+
+
+def seed_all() -> None:
+    manual_seed_all(torch.Generator().seed())
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    """The state is empty for a closed worker, so that saving every device's still works."""
+    target = targets.resolve(device)
+    if not target.is_open:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return services.get_random_state(target.index, 0)
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    target = targets.resolve(device)
+    if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
+        raise TypeError("an RNG state must be a torch.ByteTensor")
+    if state := new_state.tolist():
+        services.set_random_state(target.index, 0, state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(target.index) for target in targets.table]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)

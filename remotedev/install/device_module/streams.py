@@ -1,0 +1,77 @@
+"""Streams are labels: one real stream is a legal schedule for any program. Events are real."""
+
+from typing import Any
+
+import torch
+
+from ... import internals
+from ...native.choice import core, require_compiled_core
+from ...tensors import targets
+
+__all__ = """Event Stream StreamContext current_stream default_stream is_current_stream_capturing
+    set_stream stream""".split()
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
+        require_compiled_core("torch.remote.Stream")
+        options: Any = identity or {"device": targets.resolve(device).local, "priority": priority}
+        return super().__new__(cls, **options)
+
+
+class _AnyEvent(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Event) and value.device.type == targets.TYPE
+
+
+class Event(metaclass=_AnyEvent):
+    """Makes a plain `torch.Event`, since some of its methods refuse a subclass."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Any:
+        require_compiled_core("torch.remote.Event")
+        if interprocess:
+            raise NotImplementedError("a remote event cannot be shared between processes")
+        return torch.Event(targets.resolve().local, enable_timing=enable_timing)
+
+
+def _stream(number: int, device: Any) -> Stream:
+    index = targets.resolve(device).index
+    return Stream(stream_id=number, device_index=index, device_type=int(internals.PRIVATE_USE))
+
+
+def default_stream(device: Any = None) -> Stream:
+    return _stream(0, device)
+
+
+def current_stream(device: Any = None) -> Stream:
+    index = targets.resolve(device).index
+    return _stream(torch.accelerator.current_stream(index).stream_id, index)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+class StreamContext:
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._earlier = core().current_device(), current_stream(self.stream.device)
+            set_stream(self.stream)
+
+    def __exit__(self, *_: object) -> None:
+        if self.stream is not None:
+            set_stream(self._earlier[1])
+            core().visit_device(self._earlier[0])
+
+
+stream = StreamContext
+
+
+def is_current_stream_capturing() -> bool:
+    return False

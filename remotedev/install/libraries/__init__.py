@@ -1,0 +1,1 @@
+"""What other libraries need to accept a remote device. Nothing here imports one by itself."""

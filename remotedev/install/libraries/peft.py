@@ -1,0 +1,11 @@
+"""PEFT, which reads an adapter onto the process's accelerator, wherever the model is."""
+
+from typing import Any
+
+from ...tensors.targets import TYPE
+from ..replacements import around
+
+
+@around
+def infer_device(original: Any) -> Any:
+    return "cpu" if (device := original()) == TYPE else device

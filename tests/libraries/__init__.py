@@ -1,0 +1,1 @@
+"""Other libraries on a CPU worker, against the local CPU. `make test-cuda` runs these."""

@@ -1,0 +1,78 @@
+import importlib
+
+import pytest
+import torch
+
+from ..support import assert_same, counting
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(num_workers|srun|LeafSpec)")
+
+
+@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
+def lightning(request):
+    return importlib.import_module(request.param)
+
+
+@pytest.fixture
+def fit(lightning, tmp_path):
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer, self.seen = torch.nn.Linear(2, 1), set()
+
+        def training_step(self, batch, _):
+            out = self.layer(batch)
+            self.seen.add((batch.device, out.dtype))
+            self.log("loss", loss := out.float().square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
+
+    def run(device, epochs=2, resume=None, **options):
+        model, data = Model().to(device), torch.utils.data.DataLoader(torch.ones(3, 2))
+        quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+        trainer = lightning.Trainer(
+            default_root_dir=tmp_path, max_epochs=epochs, **quiet, **options
+        )
+        earlier = torch.remote.current_device()
+        trainer.fit(model, data, ckpt_path=resume)
+        torch.remote.set_device(earlier)
+        model.checkpoint = trainer.checkpoint_callback.best_model_path
+        return model
+
+    return run
+
+
+def test_a_remote_model_trains_and_resumes_where_it_is(dev, fit):
+    model = fit(dev, resume=fit(dev, epochs=1).checkpoint)
+    assert (model.seen, model.layer.weight.device) == ({(dev, torch.float32)}, dev)
+    assert_same(model.state_dict(), fit("cpu").state_dict())
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.half)]
+)
+def test_the_accelerator_by_name(dev, fit, precision, dtype):
+    assert fit("cpu", accelerator="remote", devices=[dev], precision=precision).seen == {
+        (dev, dtype)
+    }
+
+
+def test_a_local_model_stays_local(dev, other, fit):
+    with counting(dev) as here, counting(other) as there:
+        assert fit("cpu").seen == {(torch.device("cpu"), torch.float32)}
+    assert here["ops"] == there["ops"] == 0
+
+
+def test_a_move_to_this_machine_is_announced(dev, fit):
+    with pytest.warns(UserWarning, match="moving the model from remote"):
+        assert fit(dev, accelerator="cpu").seen == {(torch.device("cpu"), torch.float32)}
+
+
+def test_fabric_announces_a_move(dev):
+    from lightning import Fabric
+
+    with pytest.warns(UserWarning, match="move_to_device=False"):
+        Fabric().setup(torch.nn.Linear(1, 1).to(dev))
