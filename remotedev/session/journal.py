@@ -25,7 +25,7 @@ class Journal:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self._numbers = itertools.count()
-        self._acknowledged_at = 0
+        self._acknowledged_at = self._settled_at = 0
         self._doomed: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def add(self, undos: dict[Any, Undo], failing_at: int) -> Entry:
@@ -41,6 +41,9 @@ class Journal:
 
     def settle(self, position: int) -> None:
         """No error was pending at this position."""
+        if position <= self._settled_at:
+            return
+        self._settled_at = position
         for entry in list(self.entries.values()):
             if entry.end <= position:
                 self.entries.pop(entry.number, None)

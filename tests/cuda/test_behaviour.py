@@ -164,6 +164,34 @@ def test_uploaded_values_arrive(gpu):
     assert_same(torch.arange(9).byte().to(gpu, torch.float32), torch.arange(9.0))
 
 
+def test_events_and_the_profiler_time_the_gpu(gpu):
+    x = torch.ones(4, device=gpu).neg()
+    start, end = (torch.Event(gpu, enable_timing=True) for _ in range(2))
+    there(gpu, "null:set_kernel_seconds", 0.5)
+    with torch.remote.device(gpu), torch.profiler.profile() as run:
+        start.record()
+        x.neg()
+        end.record()
+        assert not end.query()
+    there(gpu, "null:set_kernel_seconds", 0.0)
+    assert start.elapsed_time(end) >= 500
+    assert end.query()
+    assert {e.key: e.device_time_total for e in run.key_averages()}["aten::neg"] >= 500_000
+
+
+def test_the_device_module_gives_the_gpus_answers(gpu):
+    module, x = torch.remote, torch.ones(1000, device=gpu)
+    properties = module.get_device_properties(gpu)
+    assert (properties.name, properties.total_memory) == ("Null A100", 40 << 30)
+    assert module.get_device_capability(gpu) == (properties.major, properties.minor) == (8, 0)
+    assert module.memory_stats(gpu)["allocated_bytes.all.current"] == module.memory_allocated(gpu)
+    assert torch.accelerator.max_memory_allocated(gpu) >= x.nbytes
+    assert "PyTorch CUDA memory summary" in module.memory_summary(gpu)
+    assert module.can_device_access_peer(gpu, RemoteDevice("null/cuda:1"))
+    assert module.memory_snapshot(gpu)[0]["total_size"] > 0
+    assert torch.bfloat16 in torch.accelerator.get_device_capability(gpu)["supported_dtypes"]
+
+
 def test_pinned_memory_is_bounded_behind_a_busy_gpu():
     with null_worker("busy"):
         gpu = RemoteDevice("busy/cuda:0")

@@ -37,7 +37,7 @@ def pytest_generate_tests(metafunc):
         ways = [(mode, True) for mode in samples.MODES] + [("float32", False), ("float16", False)]
         if not LEFT_OUT.search(info.name):
             cases[info.name] = [("module", index, mode, (training,)) for mode, training in ways]
-    parametrize_with_slice(metafunc, cases, 1)
+    parametrize_with_slice(metafunc, cases, 4)
 
 
 def test_samples(gpu, case):

@@ -13,7 +13,7 @@ from remotedev import RemoteError
 from remotedev.install.patches import PATCHES
 from remotedev.protocol.internals import private, torch_version
 
-from ..support import ROOT
+from ..support import ROOT, run_script
 
 SOURCES = {
     path.relative_to(ROOT / "remotedev").as_posix(): path.read_text()
@@ -68,3 +68,15 @@ def test_dlpack_export_is_refused(dev, name):
 def test_sending_a_tensor_to_another_process_names_the_limit(dev):
     with pytest.raises(RemoteError, match="each worker serves one process"):
         multiprocessing.reduction.ForkingPickler.dumps(torch.ones(2, device=dev))
+
+
+def test_hooks_import_no_library_and_stand_aside_where_their_target_has_gone(tmp_path):
+    (tmp_path / "safetensors.py").write_text("VERSION = 99")
+    script = """
+        remotedev.spawn("w")
+        RemoteDevice("w")
+        assert not {"transformers", "peft", "safetensors", "torch._dynamo"} & {*sys.modules}
+        import safetensors
+        assert not hasattr(safetensors, "safe_open") and safetensors.VERSION == 99
+    """
+    run_script(script, cwd=tmp_path)

@@ -14,6 +14,7 @@ import torch
 
 import remotedev
 from remotedev import RemoteDevice, WorkerLost
+from remotedev.kernels import progress
 from remotedev.tensors import targets
 
 from .. import servers
@@ -83,11 +84,14 @@ def test_a_cut_link(tmp_path):
                 print(error)
         """)
         with running([*laptop.prefix, *script], env=sshd.environment) as client:
-            session = psutil.Process(int(client.stdout.readline())).parent().parent()
+            pid = int(client.stdout.readline())
+            session = psutil.Process(pid).parent().parent()
             box.unplug()
             assert "the link is cut" in client.communicate(timeout=30)[0]
             assert client.returncode == 0
+            assert not has_ended(pid)
             session.kill()  # Our sshd's child, which would wait for TCP to give up.
+            eventually(lambda: has_ended(pid))
 
 
 CLIENTS = {
@@ -146,6 +150,31 @@ def test_ctrl_c_stops_a_long_call(linked):
         linked.run(time.sleep, 600)
     assert time.monotonic() - start < 1.3
     assert x.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("through", ["run", "method"])
+def test_ctrl_c_reaches_the_workers_python(dev, through):
+    class Sleeper(torch.nn.Module):
+        def sleep(self):
+            try:
+                time.sleep(600)
+            except KeyboardInterrupt:
+                self.woken = True
+
+    module = dev.create(Sleeper)
+    after(0.3, os.kill, os.getpid(), signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        module.sleep() if through == "method" else dev.run(Sleeper.sleep, module)
+    assert module.woken
+
+
+def test_ctrl_c_leaves_queued_ops_to_run_and_a_copy_half_done(dev, monkeypatch):
+    x, source = torch.zeros(2**20, device=dev), torch.full((2**20,), 5.0)
+    x += 1
+    monkeypatch.setattr(progress, "advance", lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        x.copy_(source)
+    assert (x[0].item(), x[-1].item()) == (5, 1)
 
 
 def test_ctrl_c_at_any_moment_leaves_the_session_whole(linked):

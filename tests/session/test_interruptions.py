@@ -87,16 +87,12 @@ def signal_at(moment, action, number):
     return next(events) > moment
 
 
-def moments(request):
-    return itertools.count(0, 1 if request.config.getoption("--full") else 3)
-
-
 @pytest.mark.parametrize("make", ACTIONS)
-def test_ctrl_c_leaves_no_state_behind(request, dev, make):
+def test_ctrl_c_leaves_no_state_behind(dev, make):
     weights = torch.arange(8.0, device=dev)
     with torch.autocast("remote", torch.bfloat16, enabled=make is mixed_precision):
         before = thread_state()
-        for moment in moments(request):
+        for moment in itertools.count():
             if not signal_at(moment, make(dev, weights), signal.SIGINT):
                 break
             assert thread_state() == before, moment
@@ -111,7 +107,7 @@ def test_ctrl_c_leaves_no_state_behind(request, dev, make):
 
 
 @pytest.mark.parametrize("make", ACTIONS)
-def test_a_handler_saves_a_true_checkpoint(request, dev, make):
+def test_a_handler_saves_a_true_checkpoint(dev, make):
     weights, files = torch.arange(8.0, device=dev) + 100, []
 
     def save(*_):
@@ -120,7 +116,7 @@ def test_a_handler_saves_a_true_checkpoint(request, dev, make):
 
     earlier = signal.signal(signal.SIGUSR1, save)
     try:
-        for moment in moments(request):
+        for moment in itertools.count():
             if not signal_at(moment, make(dev, weights), signal.SIGUSR1):
                 break
     finally:

@@ -2,13 +2,17 @@
 
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..support import assert_same, bad_lookup, host, run_script
+import remotedev
+from remotedev import ConnectError, RemoteError, WorkerLost
+
+from ..support import assert_same, bad_lookup, counting, host, run_script
 
 MISTAKES = {
     "broadcast": lambda new: new(2, 3) + new(4),
@@ -158,3 +162,45 @@ def test_an_error_that_no_wait_raised_is_printed_at_exit():
         torch.ones(3).to(dev)[torch.tensor([7]).to(dev)]
     """)
     assert "never raised: IndexError" in done.stderr
+
+
+def test_the_kinds_of_error(dev):
+    assert ConnectError.__base__ is WorkerLost.__base__ is RemoteError
+    assert RemoteError.__base__ is RuntimeError
+    with pytest.raises(RemoteError, match="OnlyThere: why"):
+        dev.run(exec, "class OnlyThere(Exception): pass\nraise OnlyThere('why')", {})
+
+
+@pytest.mark.parametrize("wait", ["read", "synchronize", "run"])
+def test_any_wait_on_any_thread_raises_it_once(dev, wait):
+    x = torch.ones(1, device=dev)
+    action = {"read": x.item, "synchronize": dev.synchronize, "run": lambda: dev.run(int)}[wait]
+    bad_lookup(dev)
+    with ThreadPoolExecutor() as pool:
+        assert isinstance(pool.submit(action).exception(), IndexError)
+    action()
+
+
+def test_learning_a_layout_raises_no_error(dev):
+    bad_lookup(dev)
+    with counting(dev) as grown:
+        x = torch.ones(2, 1, 3, 1, 2, 2, device=dev).flip(5)
+    assert grown["round_trips"] == 1
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert x.sum().item() == 24
+
+
+@pytest.mark.parametrize("overwrite", ["copy_", "fill_", "zero_"])
+def test_overwriting_mends_a_failed_tensor(dev, overwrite):
+    failed = bad_lookup(dev)
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    arguments = {"copy_": [torch.zeros(1, 4)], "fill_": [0], "zero_": []}[overwrite]
+    assert getattr(failed, overwrite)(*arguments).tolist() == [[0] * 4]
+
+
+def test_closing_prints_an_error_that_no_wait_raised(capsys):
+    with remotedev.spawn("closing"):
+        bad_lookup(remotedev.RemoteDevice("closing"))
+    assert "never raised: IndexError" in capsys.readouterr().err

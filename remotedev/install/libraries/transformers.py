@@ -42,15 +42,17 @@ def start_trainer(
         args.device  # noqa: B018 - it is worked out at its first use, and kept
         vars(args).update(_setup_devices=device, _n_gpu=1)
         devices.set_device(device)
-    if TYPE in (args.device.type, getattr(args.distributed_state, "device", args.device).type):
-        args.distributed_state.device = args.device
+    state = getattr(args, "distributed_state", None)
+    if state and TYPE in (args.device.type, state.device.type):
+        state.device = args.device
     original(trainer, model, args, *more, **kwargs)
 
 
 @around
 def start_pipeline(original: Any, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("device") is None and not getattr(model, "hf_device_map", None):
-        kwargs["device"] = device_of(model)
+    is_unplaced = kwargs.get("device") is None and not getattr(model, "hf_device_map", None)
+    if is_unplaced and (device := device_of(model)):
+        kwargs["device"] = device
     original(pipeline, model, *args, **kwargs)
 
 
