@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import logging
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -185,3 +186,7 @@ def default_generator(index: int) -> torch.Generator:
     if not hasattr(torch._C, "_accelerator_getDefaultGenerator"):
         raise AttributeError("default_generators needs torch 2.14. Use torch.remote.random.")
     return torch._C._accelerator_getDefaultGenerator(index)  # type: ignore[no-any-return]
+
+
+# Patches leave these modules alone. Pickles find native classes in the first.
+HOLDING_ORIGINALS = private("torch._C"), sys.modules[__name__]

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -33,6 +34,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Torch's test data is a million objects, which each late error would search.
+
+
 @pytest.fixture(scope="session")
 def sshd(tmp_path_factory):
     with servers.sshd(tmp_path_factory.mktemp("sshd")) as server:
@@ -58,6 +63,14 @@ def rpc_world():
         yield
         rpc.shutdown()
         assert [peer.wait(60) for peer in peers] == [0, 0]
+
+
+@pytest.fixture
+def no_gc_callbacks():
+    """Hypothesis leaves one behind, and a KeyboardInterrupt that lands in it is lost."""
+    earlier, gc.callbacks[:] = gc.callbacks[:], []
+    yield
+    gc.callbacks[:] = earlier
 
 
 def spawned(name):

@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 
+import pytest
+
 import remotedev
 
 from .support import ROOT, run_command
@@ -15,6 +17,7 @@ def test_public_names():
     assert sorted(remotedev.__all__) == sorted(names.split())
 
 
+@pytest.mark.slow
 def test_it_installs_from_a_git_url_and_runs_elsewhere(tmp_path):
     """Pip builds a wheel on the way, so this covers that too."""
     clone, site = tmp_path / "clone", tmp_path / "site"

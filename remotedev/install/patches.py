@@ -251,7 +251,7 @@ def _replace(path: str, replace: Callable[[Any], Any], module: ModuleType) -> No
     setattr(owner, name, replacement := replace(original))
     if not parents:  # Other modules may have imported it by name.
         for other in list(sys.modules.values()):
-            if issubclass(type(other), ModuleType) and other is not internals:
+            if issubclass(type(other), ModuleType) and other not in internals.HOLDING_ORIGINALS:
                 names = object.__getattribute__(other, "__dict__")  # A lazy one must not load.
                 if names.get(name) is original:
                     names[name] = replacement

@@ -6,6 +6,7 @@ state, rebound weights, and the schedulers and gradient scalers that moved on wi
 
 import functools
 import gc
+import itertools
 import weakref
 from collections.abc import Callable, Set
 from typing import Any
@@ -155,11 +156,16 @@ def guarded_step(step: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def guard_steps(hook_step: Callable[..., Any]) -> Any:
-    """Torch wraps the `step` of each class at its first use. Some may have been used already."""
-    found: list[Any] = [Optimizer]
+def _family(base: type) -> list[Any]:
+    found: list[Any] = [base]
     for kind in found:
         found += [child for child in kind.__subclasses__() if child not in found]
+    return found
+
+
+def guard_steps(hook_step: Callable[..., Any]) -> Any:
+    """Torch wraps the `step` of each class at its first use. Some may have been used already."""
+    for kind in _family(Optimizer):
         if getattr(vars(kind).get("step"), "hooked", False):
             kind.step = guarded_step(kind.step)
     return staticmethod(lambda step: guarded_step(hook_step(step)))
@@ -194,7 +200,9 @@ def _session_of_scaler(scaler: Any, args: Any) -> Session | None:
 
 def drop_failed_gradients(failed: Set[int]) -> None:
     """A local program would never have got as far as making them."""
+    # Nothing leads from a gradient to its parameter, so all objects are searched, at C's speed.
+    objects, kinds = gc.get_objects(), set(_family(Tensor))
     with internals.NoTorchFunction():
-        for tensor in [x for x in gc.get_objects() if issubclass(type(x), Tensor)]:
+        for tensor in itertools.compress(objects, map(kinds.__contains__, map(type, objects))):
             if tensor.is_leaf and _has_failed(tensor.grad, failed):
                 tensor.grad = None

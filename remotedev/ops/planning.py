@@ -113,7 +113,7 @@ def _template_for(
 
 def _wire_name(operator: Operator, args: Arguments) -> Any:
     """Torch hands us a number where it had wrapped one in a tensor. Few ops take that back."""
-    numbers = (i for i, arg in enumerate(args) if type(arg) in (int, float, bool, complex))
+    numbers = [i for i, arg in enumerate(args) if type(arg) in (int, float, bool, complex)]
     if operator.base and operator.tensor_positions.intersection(numbers):
         if not internals.takes_numbers_as_tensors(operator.base):
             return f"aten::{operator.base}.{ANY_OVERLOAD}"

@@ -205,14 +205,14 @@ class Session:
                     session._await(ticket, counted=False)
                     damages[session] = session._plain(ticket)
             uninterrupted(self._recover, damages, error["late"])
+            if failed := {handle for damage in damages.values() for handle in damage["failed"]}:
+                self._on_late_error(failed)
         return raised
 
     def _recover(self, damages: dict["Session", Damage], ids: list[str]) -> None:
         for session, damage in damages.items():
             session.submit(Acknowledge(ids))
             session._journal.roll_back(damage, session._queue.position())
-        if failed := {handle for damage in damages.values() for handle in damage["failed"]}:
-            self._on_late_error(failed)
 
     # Copies between workers
 

@@ -149,5 +149,6 @@ def test_the_first_compile_of_a_process():
         import importlib.metadata
         importlib.metadata.entry_points = lambda **_: importlib.metadata.EntryPoints()
         remotedev.spawn("w")
-        assert torch.compile(torch.neg, backend="remote")(torch.ones(1).to(RemoteDevice("w"))) == -1
+        x = torch.ones(1).to(RemoteDevice("w"))
+        assert torch.compile(torch.neg, backend="remote")(x) == -1
     """)

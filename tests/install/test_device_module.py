@@ -38,7 +38,7 @@ def test_each_function_of_torch_accelerator_works(dev, module, name):
     elif not inspect.ismodule(function):
         takes_index = name in ("set_device_idx", "set_device_index", "device_index")
         given = [torch.Stream(dev)] if name == "set_stream" else [dev.index] * takes_index
-        with torch.remote.device(dev), torch.remote.default_stream(dev):
+        with torch.remote.stream(torch.remote.default_stream(dev)):
             returns_nothing = name.startswith(("set_", "reset_", "empty_", "synchronize"))
             assert (function(*given) is None) == returns_nothing
 

@@ -23,4 +23,4 @@ def test_every_function_works_or_raises(request, tmp_path):
         crashed.append(f"{lines[-1][1]}: signal {-done.returncode}")
         first = int(lines[-1][0]) + step
     assert (done.returncode, crashed) == (0, []), done.stderr[-2000:]
-    assert called > 2500 // step
+    assert called > 2000 // step

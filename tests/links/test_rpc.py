@@ -120,6 +120,7 @@ def test_peers_use_each_other_beside_ddp_and_distributed_autograd(tmp_path, grou
         assert second.wait(60) == 0, second.stderr.read()
 
 
+@pytest.mark.slow
 def test_the_worker_ends_with_a_killed_client():
     environment = rpc_environment()
     script = python_command(

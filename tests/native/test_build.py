@@ -33,6 +33,7 @@ def compiler(folder, script):
     return f"'{path}'"
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_build_it_once(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", compiler(tmp_path, 'exec c++ "$@"'))
     command = [

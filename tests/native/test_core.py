@@ -128,7 +128,10 @@ def test_a_generator_in_a_call(dev):
 
 @compiled_only
 def test_streams_and_events_wait_for_the_worker(dev):
-    for wait in torch.Stream(dev).synchronize, torch.Stream(dev).record_event().synchronize:
+    for wait in (
+        torch.Stream(dev).synchronize,
+        lambda: torch.Stream(dev).record_event().synchronize(),
+    ):
         torch.ones(1, device=dev)[torch.tensor([9])]
         with pytest.raises(IndexError):
             wait()

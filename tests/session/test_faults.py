@@ -20,6 +20,8 @@ from remotedev.tensors import targets
 from .. import servers
 from ..support import eventually, has_ended, python_command, require, run_script, running
 
+pytestmark = pytest.mark.usefixtures("no_gc_callbacks")
+
 
 def after(seconds, action, *args):
     timer = threading.Timer(seconds, action, args)
@@ -71,6 +73,7 @@ def test_a_call_that_holds_the_gil_is_no_fault(linked, monkeypatch):
     assert linked.run(lambda: __import__("ctypes").PyDLL(None).sleep(5)) == 0
 
 
+@pytest.mark.slow
 def test_a_cut_link(tmp_path):
     with servers.hosts(2) as (laptop, box), servers.sshd(tmp_path, box.address, box.prefix) as sshd:
         script = python_command("""
@@ -101,6 +104,7 @@ CLIENTS = {
 
 
 @pytest.mark.parametrize("link", CLIENTS)
+@pytest.mark.slow
 def test_a_busy_worker_ends_with_its_killed_client(link, sshd):
     script = python_command(f"""
         import ctypes
@@ -116,6 +120,7 @@ def test_a_busy_worker_ends_with_its_killed_client(link, sshd):
         eventually(lambda: has_ended(pid))
 
 
+@pytest.mark.slow
 def test_a_stopped_client_keeps_its_session():
     script = python_command("""
         import signal

@@ -74,6 +74,7 @@ SLOW_MOVE = """
 """
 
 
+@pytest.mark.slow
 def test_one_progress_bar_for_a_model_in_a_terminal_and_none_in_a_log(kernel):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))

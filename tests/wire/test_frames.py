@@ -32,7 +32,11 @@ def feed(reader, stream, step=1 << 16):
 
 
 @seeded
-@given(st.binary(max_size=100), messages, st.integers(7, 70_000))
+@given(
+    st.binary(max_size=100).filter(lambda noise: b"<remotedev" not in noise),
+    messages,
+    st.integers(7, 70_000),
+)
 def test_frames_survive_noise_and_any_split(noise, sent, step):
     stream = noise + frames.GREETING + stream_of(sent)
     assert list(feed(new_reader(greeted=False), stream, step)) == sent
