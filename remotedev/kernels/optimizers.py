@@ -22,6 +22,7 @@ from ..tensors import targets
 from ..tensors.storage import handles_of, session_of
 
 _LITTLE_MEMORY = 1 << 20
+_SCALARS = frozenset({bool, int, float, type(None)})
 _schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -36,6 +37,8 @@ class _Contents:
         copy = dict(container) if isinstance(container, dict) else list(container)
         self.saved.append((container, copy))
         for key, item in copy.items() if isinstance(copy, dict) else enumerate(copy):
+            if type(item) in _SCALARS:
+                continue
             if type(item) is Tensor:
                 if item.is_cpu and item.numel() == 1:
                     self.saved.append((item, item.item()))
@@ -72,7 +75,7 @@ class _Before:
             if contents:
                 state, earlier = contents.saved[0]
                 replaced += [old for key, old in earlier.items() if state.get(key) is not old]
-        return sum(x.numel() * x.itemsize for x in replaced if isinstance(x, Tensor))
+        return sum([x.numel() * x.itemsize for x in replaced if isinstance(x, Tensor)])
 
     def undo(self, failed: Set[int], skipped: bool) -> None:
         """After a step that failed on the way, only what has no value goes back."""
@@ -125,7 +128,7 @@ def _transact(
     undos: dict[Any, Undo] = {
         optimizer: lambda failed, skipped: before.undo(failed, skipped or is_closure)
     }
-    for scheduler in _schedulers:
+    for scheduler in _schedulers or ():
         if vars(scheduler).get("optimizer") is optimizer:
             undos[scheduler] = _if_skipped(_Contents(vars(scheduler)), is_closure)
     result = session.transact(undos, lambda: _transact(optimizer, others, action, is_closure))

@@ -39,6 +39,7 @@ class CompiledCore:
     def __init__(self, path: Path) -> None:
         self.description = f"compiled, at {path}"
         self._library = library = ctypes.PyDLL(str(path))
+        self._codes: dict[torch.dtype, int] = {}
         pointer = ctypes.c_void_p
         library.dtype_code.argtypes = library.generator_handle.argtypes = [pointer]
         library.generator_handle.restype = ctypes.c_int64
@@ -69,8 +70,10 @@ class CompiledCore:
 
     def maker(self, index: int, layout: Layout) -> Callable[[int], torch.Tensor]:
         dtype, shape, strides = layout[:3]
-        sample = sample_of(dtype)
-        if (code := self._library.dtype_code(internals.tensor_identity(sample))) < 0:
+        if dtype not in self._codes:
+            sample = sample_of(dtype)
+            self._codes[dtype] = self._library.dtype_code(internals.tensor_identity(sample))
+        if (code := self._codes[dtype]) < 0:
             raise unsupported_dtype(dtype)
         numbers = index, code, extent(layout), len(shape), *shape, *strides
         return partial(self._library.make_tensor, struct.pack(f"{len(numbers)}q", *numbers))

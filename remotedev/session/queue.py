@@ -157,10 +157,13 @@ class Queue:
             self._sent_bytes += len(meta) + len(blob)
             self._queued_bytes = 0
         self._channel.write()
-        self.sent_ops += _count_ops(taken) + bool(last)
+        ops = 1 if last else 0
         for item in taken:
             if type(item) is Lease:
                 live.pop(item.handle, None)
+            elif type(item) is tuple or item.is_op:  # type: ignore[union-attr]
+                ops += 1
+        self.sent_ops += ops
 
     def _write_backlog(self) -> None:
         self._channel.link.wait_writable(POLL_SECONDS)

@@ -20,7 +20,7 @@ from ..protocol.tensors import (
 )
 from ..session.leases import Lease, live, next_handle
 from ..session.session import Session
-from .targets import TYPE, Target
+from .targets import Target
 
 
 class Blueprint:
@@ -69,7 +69,7 @@ def owner_of(tensor: torch.Tensor) -> Target:
 
 def session_of(tensor: torch.Tensor) -> Session | None:
     """The session that holds any kind of tensor. None for a local one, or a wrapper subclass."""
-    if tensor.is_cpu or is_wrapper(tensor) or tensor.device.type != TYPE:
+    if tensor.is_cpu or is_wrapper(tensor):
         return None
     entry = live.get(address_of(dense_parts(tensor)[0]) & HANDLE_MASK)
     return entry.owner.session if entry else None
