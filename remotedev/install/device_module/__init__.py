@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from . import memory, random, streams
+from . import random
 from .devices import *  # noqa: F403
 from .memory import *  # noqa: F403
 from .random import *  # noqa: F403
 from .refused import reason_against as _reason_against
 from .streams import *  # noqa: F403
-
-__all__ = ["memory", "random", "streams"]
 
 # Without this, checkpointing would not save and restore the devices' random streams.
 _initialized = True
