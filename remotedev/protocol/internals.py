@@ -108,7 +108,7 @@ def fix_sizes(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
 def pack_for_cudnn(weights: list[torch.Tensor], mode: str, *shape: Any) -> None:
     """Point `weights` at copies of themselves in one buffer, laid out as cuDNN wants."""
     if torch.backends.cudnn.is_acceptable(weights[0]):
-        code = private("torch.backends.cudnn.rnn.get_cudnn_mode")(mode)
+        code = importlib.import_module("torch.backends.cudnn.rnn").get_cudnn_mode(mode)
         per_layer, input_size, *rest = shape
         private("torch._cudnn_rnn_flatten_weight")(weights, per_layer, input_size, code, *rest)
 

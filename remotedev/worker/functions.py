@@ -54,12 +54,16 @@ def find(name: str) -> Callable[..., Any]:
     if name in _OWN:
         return _OWN[name]
     try:
-        return internals.native_callable(find_op(name))
+        found = internals.native_callable(find_op(name))
     except AttributeError:
         raise NotImplementedError(
             f"the worker, with torch {torch.__version__}, has no operator {name}. Install the "
             "library that defines it there, or define it with dev.run()."
         ) from None
+    if OpName.of(name).namespace == "aten":
+        return found
+    # Defining it again, as a notebook may, would leave `found` pointing at freed memory.
+    return lambda *args, **kwargs: internals.native_callable(find_op(name))(*args, **kwargs)
 
 
 _OWN: dict[str, Callable[..., Any]] = {
