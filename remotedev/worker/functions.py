@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..protocol import internals
-from ..protocol.names import find_op
+from ..protocol.names import OpName, find_op
 from ..protocol.tensors import to_bytes
 from ..wire.messages import ChooseAttention
 from . import graphs, old_kernels
