@@ -76,8 +76,8 @@ def masked_attention(device):
 
 def group_norm_in_channels_last(device):
     x = torch.ones(2, 8, 8, 4, device=device).permute(0, 3, 1, 2).requires_grad_()
-    y = nn.GroupNorm(2, 4, device=device)(x)
-    return y, torch.autograd.grad(y, x, x)
+    y = (norm := nn.GroupNorm(2, 4, device=device))(x)
+    return y, torch.autograd.grad(y, [x, *norm.parameters()], x)
 
 
 def uploads(device):
