@@ -249,8 +249,9 @@ def measure(name, device):
     gc.collect()
     before = there(device, "steps:start_measuring_memory")
     step = STEPS[name](device)
-    for _ in range(3):
-        step()
+    with recording(device):  # Reads then give zeros, so both runs take the same branches.
+        for _ in range(3):
+            step()
     there(device, "steps:start_measuring_memory")
     with recording(device) as lines:
         step()

@@ -149,6 +149,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   note(std::string("copy ") + (up ? "up " : "down ") + (pinned ? "pinned " : "pageable ") +
        std::to_string(size));
   memmove(to, from, size);
+  if (down && state().recording) memset(to, 0, size);  // Stale bytes must not steer a program.
   occupy(stream, size / BUS_BYTES_PER_SECOND);
   // The driver stages a small pageable upload. Any other pageable copy waits for the stream.
   if (!pinned && (!up || size > 64 << 10)) return wait_until(stream_of(stream).done_at, "pageable");
