@@ -22,12 +22,12 @@ def _for_attention(tensor: Tensor, _: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-# The version from which each takes any layout, what it needed, and the position of its input.
+# The version from which each checks for itself, what it needed, and the position of its input.
 _KERNELS = {
     "aten::native_group_norm": ((2, 14), _for_group_norm, 0),
     "aten::native_group_norm_backward": ((2, 14), _for_group_norm, 1),
-    "aten::_scaled_dot_product_flash_attention_for_cpu": ((2, 16), _for_attention, 0),
-    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": ((2, 16), _for_attention, 0),
+    "aten::_scaled_dot_product_flash_attention_for_cpu": ((2, 14), _for_attention, 0),
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": ((2, 14), _for_attention, 0),
 }
 
 

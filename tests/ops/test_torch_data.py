@@ -12,7 +12,6 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from remotedev import WorkerLost
-from remotedev.protocol.internals import torch_version
 
 from ..samples import (
     can_be_restrided,
@@ -71,7 +70,7 @@ def applies(op, dtype, form):
     if dtype not in op.supported_dtypes("cpu") or op.name.startswith("jiterator"):
         return False
     if op.name.endswith("attention_for_cpu") and form == "channels last":
-        return torch_version() >= (2, 16) and dtype == torch.float32  # Before, it gives garbage.
+        return False  # Local torch gives garbage.
     if op in foreach_db:
         return dtype == torch.float32 and (
             form == "plain" or (form == "in place" and op.inplace_variant)
