@@ -1,6 +1,7 @@
 """Makes another machine's GPU a PyTorch device."""
 
 from . import _platform  # noqa: F401
+from .connecting.lineup import as_cuda
 from .connecting.workers import Worker, connect, spawn
 from .device import RemoteDevice
 from .errors import ConnectError, RemoteError, WorkerLost
@@ -19,6 +20,7 @@ __all__ = [
     "RemoteObject",
     "Worker",
     "WorkerLost",
+    "as_cuda",
     "connect",
     "from_rref",
     "spawn",

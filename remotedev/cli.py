@@ -1,18 +1,63 @@
-"""The command line: `remotedev doctor` and `remotedev worker`."""
+"""The command line: `remotedev run`, `remotedev doctor` and `remotedev worker`."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
 
-from . import doctor
+from . import doctor, launching
 from .errors import RemoteError
 from .links.rpc import peer
+
+
+def _connecting_flags() -> argparse.ArgumentParser:
+    """Those that are not given stay out of the result, so that `connect` has the defaults."""
+    flags = argparse.ArgumentParser(
+        prog="remotedev run", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    flags.add_argument("--python", help="the interpreter on the workers")
+    flags.add_argument("--threads", type=int, help="torch.set_num_threads on the workers")
+    flags.add_argument("--timeout", type=float, help="seconds to allow for starting")
+    flags.add_argument("--heartbeat", type=float, help="seconds to notice a frozen worker")
+    repeated = {"--ssh-option": "as for ssh -o", "--env": "a variable for the workers"}
+    for flag, meaning in repeated.items():
+        flags.add_argument(
+            flag, action="append", metavar="NAME=VALUE", help=f"{meaning}; may be repeated"
+        )
+    return flags
+
+
+def _run(given: argparse.Namespace) -> None:
+    specs, rest = given.specs, given.arguments
+    if rest and rest[0].startswith("--") and rest[0] != "--version":  # Flags may follow SPECS too.
+        flags = _connecting_flags()
+        flags.add_argument("arguments", nargs=argparse.REMAINDER)
+        cut = next((i for i, word in enumerate(rest) if word[:1] == "-" != word[1:2]), len(rest))
+        rest = [*vars(flags.parse_args(rest[:cut], given)).get("arguments", []), *rest[cut:]]
+    options = {k: v for k, v in vars(given).items() if k not in ("command", "specs", "arguments")}
+    if words := options.pop("ssh_option", None):
+        options["ssh_options"] = [part for word in words for part in ("-o", word)]
+    if words := options.pop("env", None):
+        if not all("=" in word for word in words):
+            raise ValueError("--env takes NAME=VALUE")
+        options["env"] = dict(word.split("=", 1) for word in words)
+    launching.become_python([specs], options, rest)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="remotedev", description="Remote PyTorch devices.")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        parents=[_connecting_flags()],
+        allow_abbrev=False,
+        help='run Python with remote devices as "cuda"',
+    )
+    run.add_argument("specs", help="such as ssh://gpubox or local/cpu, separated by commas")
+    run.add_argument(
+        "arguments", nargs=argparse.REMAINDER, help="as for python: a script, -m, -c or nothing"
+    )
 
     check = commands.add_parser("doctor", help="try a target and measure its link")
     check.add_argument(
@@ -46,7 +91,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        if options.command == "doctor":
+        if options.command == "run":
+            _run(options)
+        elif options.command == "doctor":
             doctor.examine(
                 options.target, options.python, options.timeout, options.ssh_option, options.verify
             )

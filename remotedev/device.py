@@ -16,7 +16,7 @@ class RemoteDevice(str):
     """For example `RemoteDevice("worker1/cuda:0")` or `RemoteDevice("ssh://gpubox/cuda:0")`."""
 
     # torch.device cannot be subclassed, but torch takes the string "remote:N" for one.
-    type = TYPE
+    type: str
     index: int  # type: ignore[assignment]
     worker: str
     device: torch.device
@@ -25,6 +25,7 @@ class RemoteDevice(str):
         target = target_of(spec)
         self = super().__new__(cls, str(target.local))
         self.index, self.worker, self.device = target.index, target.session.name, target.device
+        self.type, target.was_named = TYPE.name, True
         target.names[id(self)] = self
         return self
 
@@ -51,13 +52,16 @@ class RemoteDevice(str):
         return torch.device
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, torch.device) and (other.type, other.index) == (TYPE, self.index)
+        return isinstance(other, torch.device) and (other.type, other.index) == (
+            TYPE.name,
+            self.index,
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(torch.device(TYPE, self.index))
+        return hash(torch.device(TYPE.name, self.index))
 
     def __repr__(self) -> str:
         return f"RemoteDevice('{self.worker}/{self.device}')"
@@ -69,7 +73,7 @@ class RemoteDevice(str):
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         # Stock torch knows the device type by this name, so the pickle opens without remotedev.
-        return torch.device, ("privateuseone", self.index)
+        return torch.device, ("cuda" if TYPE.is_cuda else "privateuseone", self.index)
 
     def __enter__(self) -> "RemoteDevice":
         torch.device(self).__enter__()

@@ -26,6 +26,7 @@ describe_op = private("torch._C._dispatch_dump")
 tracing_state = private("torch._C._get_tracing_state")
 is_view = private("torch.Tensor._is_view")
 is_excluded = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
+has_cuda = private("torch._C._has_cuda")
 torch_commit = private("torch.version.git_version")
 generator_identity = private("torch._C.Generator._cdata").__get__
 all_op_names = private("torch._C._dispatch_get_all_op_names")
@@ -46,9 +47,12 @@ set_up_python_backend = private(
     "torch.utils.backend_registration._setup_privateuseone_for_python_backend"
 )
 backend_name = private("torch._C._get_privateuse1_backend_name")
-PRIVATE_USE = private("torch._C._autograd.DeviceType.PrivateUse1")
+_DeviceType = private("torch._C._autograd.DeviceType")
 PROFILING = private("torch._C._profiler.ProfilerState.KINETO")
-PROFILING_BY_MARKS = private("torch._C._profiler.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK")
+PROFILING_BY_MARKS = {
+    "remote": private("torch._C._profiler.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK"),
+    "cuda": private("torch._C._profiler.ProfilerState.KINETO_GPU_FALLBACK"),
+}
 Key = private("torch._C.DispatchKey")
 KeySet = private("torch._C.DispatchKeySet")
 ExcludeKeys = private("torch._C._ExcludeDispatchKeyGuard")
@@ -60,6 +64,7 @@ DATA_DEPENDENT = (
 )
 print_options = private("torch._tensor_str.PRINT_OPTS")
 to_copy = private("torch.ops.aten._to_copy.default")
+math_attention = private("torch.ops.aten._scaled_dot_product_attention_math.default")
 flash_on_cpu = private("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default")
 flash_attention = private("torch.ops.aten._scaled_dot_product_flash_attention.default")
 efficient_attention = private("torch.ops.aten._scaled_dot_product_efficient_attention.default")
@@ -77,6 +82,10 @@ schema_of = operator.attrgetter("_schema")
 hooks_of = operator.attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
+
+
+def device_type_code(key: str) -> int:
+    return int(getattr(_DeviceType, key))
 
 
 def call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -157,6 +166,10 @@ def offer_compile_backend(name: str, backend: Callable[..., Any]) -> None:
         registry.register_backend(backend, name)
 
 
+def add_native_functions(functions: dict[str, Any]) -> None:
+    vars(private("torch._C")).update(functions)
+
+
 def remove_library(library: Any) -> None:
     library._destroy()
 
@@ -169,7 +182,7 @@ def registered_guard() -> int:
     """The address of the C++ device guard for our device type."""
     library = ctypes.CDLL(private("torch._C.__file__"))
     guards = (ctypes.c_void_p * 21).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
-    return guards[int(PRIVATE_USE)] or 0
+    return guards[device_type_code("PrivateUse1")] or 0
 
 
 def recurrent_weights(layer: Any) -> list[Any] | None:
@@ -180,12 +193,6 @@ def recurrent_weights(layer: Any) -> list[Any] | None:
 
 def scale_of(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
-
-
-def default_generator(index: int) -> torch.Generator:
-    if not hasattr(torch._C, "_accelerator_getDefaultGenerator"):
-        raise AttributeError("default_generators needs torch 2.14. Use torch.remote.random.")
-    return torch._C._accelerator_getDefaultGenerator(index)  # type: ignore[no-any-return]
 
 
 # Patches leave these modules alone. Pickles find native classes in the first.

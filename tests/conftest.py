@@ -26,6 +26,15 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run all of torch's test data")
     parser.addoption("--samples", type=int, help="how many samples of each case to compare")
     parser.addoption("--worker-python", help="another interpreter for the `dev` fixture's worker")
+    parser.addoption("--as-cuda", action="store_true", help='call the remote devices "cuda"')
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device_type(request):
+    """It waits until torch's test data is imported, which would look for a GPU."""
+    if request.config.getoption("--as-cuda"):
+        remotedev.spawn("other", threads=1)
+        remotedev.as_cuda("other/cpu")
 
 
 def pytest_collection_modifyitems(items):

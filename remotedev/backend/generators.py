@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from .. import internals
+from ..native.base import is_remote
+from ..tensors import targets
 
 
 class _Restorable(internals.NativeGenerator):  # type: ignore[misc]
@@ -22,6 +24,8 @@ def RemoteGenerator(device: torch.device) -> Any:
 
 
 def reduce_generator(generator: torch.Generator) -> Any:
-    if generator.device.type != "remote":
+    device = generator.device
+    # A GPU's generator that says "cuda" opens without remotedev.
+    if not is_remote(device) or device.type == targets.resolve(device).device.type:
         return internals.NativeGenerator.__reduce__(generator)
     return RemoteGenerator, (generator.device,), generator.get_state()

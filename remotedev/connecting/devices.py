@@ -1,10 +1,13 @@
 """Finds the device that a spec names."""
 
+import re
+
 import torch
 
-from ..errors import ConnectError
+from ..errors import ConnectError, RemoteError
 from ..install.registration import register
 from ..ops import settings
+from ..session.session import Session
 from ..tensors import targets
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import ListDevices
@@ -14,20 +17,35 @@ from . import specs, workers
 def target_of(spec: "str | torch.device") -> Target:
     if not isinstance(spec, (str, torch.device)):
         raise TypeError(f'a device spec is a string like "worker1/cuda:0", not {spec!r}')
-    if isinstance(spec, torch.device) or spec.strip().startswith(f"{TYPE}:"):
+    if isinstance(spec, torch.device) or re.fullmatch(rf"(remote|{TYPE.name}):\d*", spec.strip()):
+        if TYPE.is_cuda and str(spec).strip().startswith("remote"):
+            raise RemoteError(
+                f'a process has one device type, and this one\'s is "cuda", so there is no {spec}. '
+                'Write "cuda:N", or run the script with plain python.'
+            )
         return targets.resolve(str(spec).strip())
     parsed = specs.parse(spec)
-    session = workers.session_for(parsed)
+    for index, (name, device) in enumerate(targets.lineup.devices()):
+        if (name, str(device)) == (parsed.worker, parsed.device):
+            targets.resolve(index)  # A child process has yet to start that worker.
+    return target_on(workers.session_for(parsed), parsed.device)
+
+
+def require_device(session: Session, device: str) -> None:
     facts = session.facts
-    if parsed.device not in facts.devices:
+    if device not in facts.devices:
         facts.devices = session.ask(ListDevices())
-    if parsed.device not in facts.devices:
+    if device not in facts.devices:
         raise ConnectError(
-            f"worker {session.name!r} has no device {parsed.device}. It has: "
+            f"worker {session.name!r} has no device {device}. It has: "
             f"{', '.join(facts.devices)}. Choose one of those, or check its torch "
             f"({facts.torch}), its driver and CUDA_VISIBLE_DEVICES."
         )
+
+
+def target_on(session: Session, device: str) -> Target:
+    require_device(session, device)
     register()
-    target = targets.target_for(session, torch.device(parsed.device))
+    target = targets.target_for(session, torch.device(device))
     settings.introduce(session)
     return target

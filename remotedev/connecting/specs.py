@@ -13,7 +13,9 @@ _NAME = re.compile(r"[^\s/]+")
 class Spec(NamedTuple):
     worker: str  # A name, "rank:N", or the name that an ssh address goes by.
     device: str
+    names_device: bool
     address: ssh.SshAddress | None = None
+    url: str = ""
 
 
 def check_name(name: str) -> str:
@@ -26,16 +28,30 @@ def check_name(name: str) -> str:
     return name.strip()
 
 
+def split(text: str) -> list[str]:
+    """At commas, except those of a value in a URL, as in `?env.CUDA_VISIBLE_DEVICES=0,1`."""
+    found: list[str] = []
+    for part in text.split(","):
+        is_spec = "://" in part or re.fullmatch(r"[^=&]+/\w+(:\d+)?", part.strip())
+        if found and "?" in found[-1] and not is_spec:
+            found[-1] += f",{part}"
+        else:
+            found.append(part)
+    return found
+
+
 def parse(text: str) -> Spec:
     if text.strip().lower().startswith("ssh://"):
         address = ssh.parse(text.strip())
-        return Spec(address.name, _device(address.device, text), address)
+        return Spec(
+            address.name, _device(address.device, text), bool(address.device), address, text.strip()
+        )
     worker, _, device = (part.strip() for part in text.partition("/"))
     if rank := re.fullmatch(r"rank\s*:\s*(\d+)", worker, re.IGNORECASE):
         worker = f"rank:{int(rank[1])}"
     if not _NAME.fullmatch(worker) or "://" in text:
         raise ValueError(f"{text!r} is not a remote device. Write one like {_FORMS}.")
-    return Spec(worker, _device(device, text))
+    return Spec(worker, _device(device, text), bool(device))
 
 
 def _device(text: str, spec: str) -> str:

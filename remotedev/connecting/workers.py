@@ -15,6 +15,7 @@ import torch
 from ..errors import ConnectError, RemoteError
 from ..install.registration import register
 from ..kernels.optimizers import drop_failed_gradients
+from ..launching import CUDA_PLAN
 from ..links import bootstrap, launchers, ssh
 from ..links.base import Link
 from ..links.process import ProcessLink
@@ -40,6 +41,7 @@ class Worker:
         self._session = session
         self._origin = origin
         self._env = env
+        self._recipe: dict[str, Any] = {}  # The arguments that would start one like it.
 
     @property
     def name(self) -> str:
@@ -79,8 +81,16 @@ def spawn(name: str, *, threads: int | None = None, env: Mapping[str, str] | Non
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     command = [sys.executable, *bootstrap.PYTHON_ARGUMENTS]
     env = _variables(env)
-    link = ProcessLink(command, "spawned", path=path, environment=os.environ | env)
-    return _open(specs.check_name(name), ("spawn",), env, lambda: link, threads)
+    link = ProcessLink(command, "spawned", path=path, environment=_inherited() | env)
+    worker = _open(specs.check_name(name), ("spawn",), env, lambda: link, threads)
+    worker._recipe = worker._recipe or {"threads": threads, "env": env}
+    return worker
+
+
+def _inherited() -> dict[str, str]:
+    """A worker uses its machine's real GPUs, whatever "cuda" means to its client."""
+    ours = (CUDA_PLAN, "CUDA_VISIBLE_DEVICES") if CUDA_PLAN in os.environ else ()
+    return {name: value for name, value in os.environ.items() if name not in ours}
 
 
 def connect(
@@ -124,7 +134,17 @@ def connect(
             raise ValueError("ssh_options needs an ssh:// target. Put them in the launcher's list.")
         link = _launcher_link(list(map(os.fspath, target)), python, env)
         origin = "launcher", *target, python
-    return _open(name, origin, env, lambda: link, threads, timeout, heartbeat)
+    worker = _open(name, origin, env, lambda: link, threads, timeout, heartbeat)
+    worker._recipe = worker._recipe or {
+        "target": target if isinstance(target, str) else list(map(os.fspath, target)),
+        "python": python,
+        "threads": threads,
+        "timeout": timeout,
+        "heartbeat": heartbeat,
+        "ssh_options": list(map(str, ssh_options)),
+        "env": env,
+    }
+    return worker
 
 
 def _has_terminal() -> bool:
@@ -152,7 +172,7 @@ def _launcher_link(launcher: list[str], python: str, env: dict[str, str]) -> Lin
     return ProcessLink(
         launchers.command(launcher, python),
         shlex.join(launcher or [python]),
-        environment={"SLURM_UNBUFFEREDIO": "1", **os.environ},
+        environment={"SLURM_UNBUFFEREDIO": "1", **_inherited()},
         keep_terminal=launchers.shells_in(launcher) > 0 and _has_terminal(),
         restart_line=bootstrap.restart_line(bootstrap.SHELL_PROOF_ARGUMENTS, env),
     )
@@ -197,7 +217,7 @@ def _open(
 
 def _take_over_devices(session: Session) -> None:
     """The devices of an earlier worker of this name now mean this one's."""
-    for target in targets.table[:]:
+    for target in targets.known():
         if target.session.name == session.name and str(target.device) in session.facts.devices:
             targets.target_for(session, target.device)
             settings.introduce(session)
@@ -220,6 +240,15 @@ def _warn_of_versions(session: Session) -> None:
         f"{torch.__version__}. {verdict}",
         stacklevel=4,
     )
+
+
+def recipe_of(name: str) -> dict[str, Any] | None:
+    """None if no worker has that name, and empty for an RPC peer's."""
+    return _workers[name]._recipe if name in _workers else None
+
+
+def start(name: str, recipe: dict[str, Any]) -> Session:
+    return (connect if "target" in recipe else spawn)(name, **recipe)._session  # type: ignore[operator,no-any-return]
 
 
 def open_sessions() -> list[Session]:

@@ -79,7 +79,7 @@ class _Shipped:
         values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
         # CPU scalars can ride along as inputs.
         devices = {value.device for value in values if value.dim() or not value.is_cpu}
-        if len(devices) != 1 or next(iter(devices)).type != TYPE:
+        if len(devices) != 1 or next(iter(devices)).type != TYPE.name:
             raise _CannotShip
         self._index = devices.pop().index
         self._inductor = inductor
@@ -151,7 +151,7 @@ def _as_data(graph: fx.Graph, device: torch.device) -> list[tuple[Any, ...]]:
         if isinstance(value, (list, tuple)):
             return (list if isinstance(value, list) else tuple)(map(plain, value))
         if isinstance(value, torch.device):
-            return device if value.type == TYPE else value
+            return device if value.type == TYPE.name else value
         if not isinstance(value, _CONSTANTS):
             raise _CannotShip
         return value

@@ -1,6 +1,5 @@
 """Every attribute of torch or another library that remotedev replaces, and why."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -9,12 +8,13 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from .. import internals
 from ..kernels import optimizers, saving
 from ..native import fallback
+from ..native.base import TYPE
 from ..native.choice import core, is_compiled
 from ..protocol.internals import OLDEST_TORCH, torch_version
-from . import device_module, replacements
+from . import device_module, rebinding, replacements
+from .cuda import foreign
 from .libraries import lightning, peft, safetensors, transformers
 
 
@@ -23,7 +23,7 @@ class Patch(NamedTuple):
     reason: str
     replace: Callable[[Any], Any]
     since: tuple[int, int] = OLDEST_TORCH  # The first version of torch that has it.
-    only_in_fallback: bool = False
+    applies: Callable[[], bool] = lambda: True
 
 
 def _by_our_own(name: str, reason: str, ours: str = "", **details: Any) -> Patch:
@@ -35,10 +35,17 @@ def _in_lightning(target: str) -> str:
     return f"lightning.pytorch.{target} pytorch_lightning.{target}"
 
 
+def _in_fallback() -> bool:
+    return not is_compiled()
+
+
+_ForRemote = partial(Patch, applies=lambda: not TYPE.is_cuda)
+_ForCuda = partial(Patch, applies=lambda: TYPE.is_cuda)
+_ForStorage = partial(Patch, applies=lambda: TYPE.is_cuda or _in_fallback())
 _ON_THE_WORKER = "the memory is the worker's"
 _ALWAYS_ZERO = "the fallback's guard always answers device 0"
-_NO_ALLOCATOR = "the fallback has no allocator"
-_Fallback = partial(Patch, only_in_fallback=True)
+_NO_ALLOCATOR = "the fallback has no allocator, and torch does not ask for CUDA's"
+_Fallback = partial(Patch, applies=_in_fallback)
 
 PATCHES = [
     Patch(
@@ -93,16 +100,18 @@ PATCHES = [
         "each is a transaction",
         optimizers.guard_scaler,
     ),
-    Patch(
+    _ForRemote(
         "torch:autocast.__init__",
         "the default dtype depends on the worker's device",
         replacements.autocast_init,
     ),
-    Patch(
+    _ForRemote(
         "torch:autocast.__enter__", 'autocast("cuda") gets a warning', replacements.autocast_enter
     ),
-    Patch("torch:autocast.__exit__", 'autocast("cuda") gets a warning', replacements.autocast_exit),
-    Patch(
+    _ForRemote(
+        "torch:autocast.__exit__", 'autocast("cuda") gets a warning', replacements.autocast_exit
+    ),
+    _ForRemote(
         "torch:clear_autocast_cache",
         "torch's own cache of cast weights is out of reach",
         replacements.clear_autocast_cache,
@@ -158,22 +167,22 @@ PATCHES = [
         "a kernel from the hub would read handles, or refuse the device",
         transformers.kernelize,
     ),
-    Patch(
+    _ForRemote(
         "transformers.utils.import_utils:is_torch_bf16_gpu_available",
         "it has a list of device types",
         transformers.supports_bf16,
     ),
-    Patch(
+    _ForRemote(
         "transformers.trainer:Trainer.__init__",
         "it would move a remote model to this machine",
         transformers.start_trainer,
     ),
-    Patch(
+    _ForRemote(
         "transformers.trainer:Trainer._save_rng_state",
         "resuming needs the device's random state",
         transformers.save_rng_state,
     ),
-    Patch(
+    _ForRemote(
         "transformers.trainer:Trainer._load_rng_state",
         "resuming needs the device's random state",
         transformers.load_rng_state,
@@ -183,27 +192,27 @@ PATCHES = [
         "it has a list of device types",
         safetensors.teach_safe_open,
     ),
-    Patch(
+    _ForRemote(
         "transformers.pipelines.base:Pipeline.__init__",
         "it would move a remote model to this machine",
         transformers.start_pipeline,
     ),
-    Patch(
+    _ForRemote(
         "peft.utils.other:infer_device",
         "a local model's adapter would go to a worker and back",
         peft.infer_device,
     ),
-    Patch(
+    _ForRemote(
         _in_lightning("trainer.connectors.accelerator_connector:_AcceleratorConnector.__init__"),
         "its registry must have the accelerator before it is asked",
         lightning.start_connector,
     ),
-    Patch(
+    _ForRemote(
         _in_lightning("trainer.trainer:Trainer._run"),
         "it chooses a device before it has seen the model",
         lightning.run_trainer,
     ),
-    Patch(
+    _ForRemote(
         "lightning.fabric.fabric:Fabric._move_model_to_device",
         "it would quietly move a remote model to this machine",
         lightning.move_for_fabric,
@@ -219,18 +228,48 @@ PATCHES = [
         "it would look for a tracer of the device in this process",
         replacements.start_profiler,
     ),
-    _by_our_own("current_device_index", _ALWAYS_ZERO, ours="current_device", only_in_fallback=True),
-    _by_our_own("set_device_index", _ALWAYS_ZERO, ours="set_device", only_in_fallback=True),
-    _by_our_own("device_index", _ALWAYS_ZERO, ours="device", only_in_fallback=True),
+    _ForCuda(
+        "torch._subclasses.fake_tensor:init_gpu_context",
+        "a prediction must not reach a worker",
+        lambda _: lambda *_: None,
+    ),
+    _ForCuda(
+        "triton.runtime.jit:JITFunction.run triton.runtime.autotuner:Autotuner.run",
+        "a kernel launched here would take handles for pointers",
+        foreign.refuse_triton,
+    ),
+    _ForCuda(
+        "torch:Tensor.__cuda_array_interface__",
+        "another library would take a handle for a pointer",
+        foreign.refuse_array_interface,
+    ),
+    _ForCuda(
+        "importlib.machinery:ExtensionFileLoader.exec_module",
+        "a compiled extension would take handles for pointers",
+        foreign.watch_extensions,
+    ),
+    _ForCuda(
+        "torch:ops.load_library",
+        "a library's CUDA kernels would take handles for pointers",
+        foreign.watch_libraries,
+    ),
+    _ForCuda(
+        "torch.library:Library.impl",
+        "a CUDA kernel written in Python belongs on the worker",
+        foreign.watch_kernels,
+    ),
+    _by_our_own("current_device_index", _ALWAYS_ZERO, ours="current_device", applies=_in_fallback),
+    _by_our_own("set_device_index", _ALWAYS_ZERO, ours="set_device", applies=_in_fallback),
+    _by_our_own("device_index", _ALWAYS_ZERO, ours="device", applies=_in_fallback),
     _Fallback("torch:Tensor.new torch:Tensor.new_tensor", _ALWAYS_ZERO, fallback.on_own_device),
-    _Fallback("torch:UntypedStorage.__new__", _NO_ALLOCATOR, fallback.storage_constructor),
-    _Fallback("torch:UntypedStorage.new", _NO_ALLOCATOR, fallback.empty_storage),
-    _Fallback(
+    _ForStorage("torch:UntypedStorage.__new__", _NO_ALLOCATOR, fallback.storage_constructor),
+    _ForStorage("torch:UntypedStorage.new", _NO_ALLOCATOR, fallback.empty_storage),
+    _ForStorage(
         "torch:UntypedStorage.resize_",
         _NO_ALLOCATOR,
         lambda native: fallback.storage_resize(core(), native),
     ),
-    _Fallback(
+    _ForStorage(
         "torch.accelerator:empty_host_cache", _NO_ALLOCATOR, lambda _: lambda: None, since=(2, 12)
     ),
     _Fallback(
@@ -248,18 +287,15 @@ def _replace(path: str, replace: Callable[[Any], Any], module: ModuleType) -> No
         original = getattr(owner, name)
     except AttributeError:
         return  # What a library no longer has needs no patch. The tests say when that happens.
-    setattr(owner, name, replacement := replace(original))
-    if not parents:  # Other modules may have imported it by name.
-        for other in list(sys.modules.values()):
-            if issubclass(type(other), ModuleType) and other not in internals.HOLDING_ORIGINALS:
-                names = object.__getattribute__(other, "__dict__")  # A lazy one must not load.
-                if names.get(name) is original:
-                    names[name] = replacement
+    if parents:
+        setattr(owner, name, replace(original))
+    else:
+        rebinding.rebind([(module, name, replace(original))])
 
 
 def apply() -> None:
     for patch in PATCHES:
-        if torch_version() >= patch.since and not (patch.only_in_fallback and is_compiled()):
+        if torch_version() >= patch.since and patch.applies():
             for target in patch.targets.split():
                 module, _, path = target.partition(":")
                 wrapt.register_post_import_hook(partial(_replace, path, patch.replace), module)

@@ -1,7 +1,8 @@
-"""Registers the "remote" device type with torch, once, when the first device is made."""
+"""Registers our device type with torch, once, when the first device is made."""
 
 import copyreg
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,36 +13,59 @@ from ..backend.generators import reduce_generator
 from ..errors import RemoteError
 from ..internals import has_kernel
 from ..kernels import attention, autocast, composites, copies, custom_ops, memory
-from ..native.choice import core
+from ..native.base import TYPE
+from ..native.choice import core, require_compiled_core
 from ..ops import dispatch, tables
 from ..protocol.internals import torch_version_problem
 from ..protocol.names import OpName
 from ..session.interrupts import uninterrupted
 from ..tensors import sparse
 from . import device_module, patches, services
-
-_DENSE = "PrivateUse1"
-_AUTOGRAD = "AutogradPrivateUse1"
-_AUTOCAST = "AutocastPrivateUse1"
+from .cuda import foreign
+from .cuda import module as cuda_module
 
 _lock = threading.Lock()
 _libraries: dict[str, torch.library.Library] = {}
+_ours: dict[tuple[str, str], tuple[Callable[..., Any], bool]] = {}  # By op and key.
 _registered = False
 
 
-def register() -> None:
+def check_room(*, as_cuda: bool) -> None:
+    """Raise unless this process can have the device type."""
+    if problem := torch_version_problem():
+        raise RemoteError(problem)
+    if _registered and as_cuda and not TYPE.is_cuda:
+        raise RemoteError(
+            'a process has one device type, and a RemoteDevice has made this one\'s "remote". '
+            "Call as_cuda() before the first RemoteDevice, in a fresh process or kernel."
+        )
+    if _registered:
+        return
+    if (taken := internals.backend_name()) != "privateuseone":
+        raise RemoteError(
+            f"torch has room for one extra device type, and {taken!r} has it. "
+            "Use remotedev in a process that does not load that backend."
+        )
+    core()  # Ctrl-C may end its build, but not the registration.
+    if as_cuda:
+        require_compiled_core("running a script for CUDA")
+        if torch.cuda.is_initialized():
+            raise RemoteError(
+                "this process has already used its own GPU, so remote devices cannot take the "
+                'name "cuda". Call as_cuda() first, in a fresh process or kernel.'
+            )
+
+
+def register(*, as_cuda: bool = False) -> None:
     with _lock:
-        if problem := torch_version_problem():
-            raise RemoteError(problem)
+        check_room(as_cuda=as_cuda)
         if _registered:
             return
-        if (taken := internals.backend_name()) != "privateuseone":
-            raise RemoteError(
-                f"torch has room for one extra device type, and {taken!r} has it. "
-                "Use remotedev in a process that does not load that backend."
-            )
-        core()  # Ctrl-C may end its build, but not what follows.
-        uninterrupted(_register)
+        if as_cuda:
+            TYPE.become_cuda()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            uninterrupted(_register)
 
 
 def _register() -> None:
@@ -51,7 +75,11 @@ def _register() -> None:
     _register_dense()
     _register_composites()
     _register_containers()
-    _register_autocast()
+    if TYPE.is_cuda:  # Torch's own autocast applies.
+        cuda_module.take_over()
+        foreign.guard(_ours)
+    else:
+        _register_autocast()
     for definition in list(internals.custom_op_definitions.values()):
         custom_ops.route(definition)
     patches.apply()
@@ -65,6 +93,7 @@ def _library(namespace: str) -> torch.library.Library:
 
 
 def _install(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+    _ours["aten::" + name.removeprefix("aten::"), key] = kernel, with_keyset
     internals.install_kernel(_library(OpName.of(name).namespace), name, key, kernel, with_keyset)
 
 
@@ -100,6 +129,8 @@ def _register_dense() -> None:
         "_efficientzerotensor": dispatch.generic("aten::zeros"),
         "scalar_tensor": memory.scalar_tensor,
         "convolution": composites.convolution,
+        "_use_cudnn_ctc_loss": lambda *_: False,
+        "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
         "record_stream": lambda *_: None,  # Each worker has one stream.
         **{name: memory.indexing(name) for name in tables.INDEXING},
     }
@@ -108,23 +139,24 @@ def _register_dense() -> None:
             dispatch.generic(f"aten::{name}"), formula, first=0
         )
     for name, kernel in special.items():
-        _install(name, _DENSE, kernel)
+        _install(name, TYPE.key, kernel)
     for name in tables.BORROWED_FROM_CPU:
-        _borrow(name, "CPU", _DENSE)
+        _borrow(name, "CPU", TYPE.key)
     done = {f"aten::{name}" for name in (*special, *tables.BORROWED_FROM_CPU)}
     implicit = set(internals.ops_with_kernel("CompositeImplicitAutograd"))
     on_cpu = set(internals.ops_with_kernel("CPU"))
     for name in internals.all_op_names():
         if name.startswith("aten::") and name not in done:
             if not _runs_on_client(name, implicit, on_cpu):
-                _install(name, _DENSE, dispatch.kernel_for(name))
+                _install(name, TYPE.key, dispatch.kernel_for(name))
     internals.hide_from_dynamo(custom_ops.fallback)
-    for key in (_DENSE, *sparse.KEYS):
-        _library("_").fallback(custom_ops.fallback, key)
-    _library("_").fallback(memory.unsupported("quantized tensors"), "QuantizedPrivateUse1")
+    for start in ("", *sparse.KEYS):
+        _library("_").fallback(custom_ops.fallback, start + TYPE.key)
+    _library("_").fallback(memory.unsupported("quantized tensors"), f"Quantized{TYPE.key}")
 
 
 def _register_composites() -> None:
+    autograd = f"Autograd{TYPE.key}"
     whole: dict[str, Callable[..., Any]] = {
         attention.NAME: attention.attention,
         "dropout": composites.dropout,
@@ -137,20 +169,21 @@ def _register_composites() -> None:
     ):
         whole[name] = memory.unsupported(f"ops that read memory directly, such as {name}")
     for name, kernel in whole.items():
-        _install(name, _AUTOGRAD, kernel)
-        _install(name, _DENSE, kernel)  # Inference mode skips the autograd key.
+        _install(name, autograd, kernel)
+        _install(name, TYPE.key, kernel)  # Inference mode skips the autograd key.
     for name in composites.DEVICE_SPECIFIC:
         is_implicit = has_kernel(f"aten::{name}", "CompositeImplicitAutograd")
-        for key in (_AUTOGRAD, _DENSE) if is_implicit else (_AUTOGRAD,):
+        for key in (autograd, TYPE.key) if is_implicit else (autograd,):
             usual = torch.library.get_kernel(f"aten::{name}", key).call_boxed
             _install(name, key, composites.device_specific(name, usual), True)
     for name, formula in composites.CELLS.items():
-        fused = torch.library.get_kernel(f"aten::{name}", _AUTOGRAD).call_boxed
-        _install(name, _AUTOGRAD, composites.unless_on_cuda(fused, formula, first=1), True)
+        fused = torch.library.get_kernel(f"aten::{name}", autograd).call_boxed
+        _install(name, autograd, composites.unless_on_cuda(fused, formula, first=1), True)
 
 
 def _register_containers() -> None:
-    for key, (twin, borrowed) in sparse.KEYS.items():
+    for start, (twin, borrowed) in sparse.KEYS.items():
+        key = start + TYPE.key
         for name in borrowed:
             if has_kernel(f"aten::{name}", twin):
                 _install(name, key, sparse.borrowed(name, twin), True)
@@ -163,5 +196,5 @@ def _register_containers() -> None:
 
 
 def _register_autocast() -> None:
-    internals.fall_through(_library("_"), _AUTOCAST)
+    internals.fall_through(_library("_"), "AutocastPrivateUse1")
     autocast.cover_new_libraries()

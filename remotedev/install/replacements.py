@@ -58,7 +58,7 @@ class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
 @around
 def format_values(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     options = internals.print_options
-    if tensor.device.type != TYPE or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if tensor.device.type != TYPE.name or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return original(tensor, *args, **kwargs)
     tensor, edge, threshold = tensor.detach(), options.edgeitems, options.threshold
     if tensor.numel() <= threshold:
@@ -85,7 +85,8 @@ def move_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
 
 @around
 def flatten_parameters(original: Any, layer: Any) -> None:
-    original(layer)
+    if not TYPE.is_cuda:
+        original(layer)
     if not torch.compiler.is_compiling():
         composites.pack_recurrent_weights(layer)
 
@@ -106,7 +107,9 @@ def define_custom_op(original: Any, definition: Any, *args: Any, **kwargs: Any) 
 @around
 def compile_on_worker(original: Any, inductor: Any, graph: Any, inputs: Any, **named: Any) -> Any:
     values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
-    if not any(isinstance(value, torch.Tensor) and value.device.type == TYPE for value in values):
+    if not any(
+        isinstance(value, torch.Tensor) and value.device.type == TYPE.name for value in values
+    ):
         return original(inductor, graph, inputs, **named)
     options = inductor.config | (named.get("config_patches") or {})
     return compile.backend(graph, inputs, options=options | {"compiler": "inductor"})
@@ -115,7 +118,7 @@ def compile_on_worker(original: Any, inductor: Any, graph: Any, inputs: Any, **n
 @around
 def offer_backend(original: Any) -> None:
     original()
-    internals.offer_compile_backend(TYPE, compile.backend)
+    internals.offer_compile_backend(TYPE.name, compile.backend)
 
 
 @around
@@ -142,7 +145,7 @@ def close_rpc_workers(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 @around
 def refuse_export(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(tensor, torch.Tensor) and tensor.device.type == TYPE:
+    if isinstance(tensor, torch.Tensor) and tensor.device.type == TYPE.name:
         raise BufferError(
             "a remote tensor has no memory here to share through DLPack. "
             "Export tensor.cpu(), or do it inside dev.run()."
@@ -152,7 +155,7 @@ def refuse_export(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 @around
 def refuse_sharing(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
-    if storage.device.type == TYPE:
+    if storage.device.type == TYPE.name:
         raise RemoteError(
             "a remote tensor cannot be sent to another process: each worker serves one process. "
             "Send tensor.cpu(), and let the other process make a RemoteDevice of its own."
@@ -162,7 +165,7 @@ def refuse_sharing(original: Any, storage: Any, *args: Any, **kwargs: Any) -> An
 
 @around
 def swap_bytes(original: Any, storage: Any, *args: Any) -> None:
-    if storage.device.type != TYPE:
+    if storage.device.type != TYPE.name:
         original(storage, *args)
     else:
         original(copy := storage.cpu(), *args)
@@ -178,7 +181,7 @@ def device_capability(_: Any) -> Any:
 
 @around
 def validate_flex_device(original: Any, first: Any, *others: Any) -> None:
-    if first.device.type != TYPE:
+    if first.device.type != TYPE.name:
         original(first, *others)
 
 
@@ -192,10 +195,10 @@ def refuse_graphs(_: Any) -> Any:
 @around
 def start_profiler(original: Any, profile: Any, *args: Any, **kwargs: Any) -> None:
     original(profile, *args, **kwargs)
-    if profile.use_device == TYPE:
+    if profile.use_device == TYPE.name:
         profile.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
         profile.profiler_kind = (
-            internals.PROFILING_BY_MARKS if is_compiled() else internals.PROFILING
+            internals.PROFILING_BY_MARKS[TYPE.name] if is_compiled() else internals.PROFILING
         )
 
 
@@ -210,7 +213,7 @@ def autocast_init(original: Any) -> Any:
         enabled: bool = True,
         cache_enabled: Any = None,
     ) -> None:
-        if device_type == TYPE and dtype is None and not torch.is_autocast_enabled(TYPE):
+        if device_type == TYPE.name and dtype is None and not torch.is_autocast_enabled(TYPE.name):
             dtype = autocast.default_dtype() if targets.table else None
         original(self, device_type, dtype, enabled, cache_enabled)
         self.meant_for_cuda = device_type == "cuda" and enabled

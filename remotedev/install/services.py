@@ -14,7 +14,7 @@ _SEEDS = 2**64  # C++ passes them as signed numbers.
 
 
 def require_device(index: int) -> None:
-    targets.resolve(index)
+    targets.index_of(index)
 
 
 def synchronize(index: int) -> None:
@@ -54,6 +54,9 @@ def get_random(index: int, handle: int, part: RandomPart) -> int:
 
 
 def set_random(index: int, handle: int, part: RandomPart, value: int) -> None:
+    if part == "seed" and index not in targets.table:  # As in a DataLoader's process.
+        targets.seeds[index] = value % _SEEDS
+        return
     target = _owner(index, handle)
     target.session.submit(SetRandom(str(target.device), handle or None, part, value % _SEEDS))
 

@@ -84,6 +84,21 @@ def _can_be_fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causa
     return fits and mask.dim() >= 2 and not is_causal and not internals.in_forward_ad()
 
 
+def _unfused(*given: Any, **named: Any) -> Any:
+    query, key, value, mask, dropout, is_causal = given
+    allowed = (None, torch.bool, torch.float32, query.dtype)
+    is_valid = query.dtype == key.dtype == value.dtype and getattr(mask, "dtype", None) in allowed
+    if not (targets.TYPE.is_cuda and is_valid):  # For CUDA, torch would ask this machine's GPU.
+        return composites.decomposed(NAME, *given, **named)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = _additive(mask, -math.inf, query.dtype)
+    return internals.math_attention(query, key, value, mask, dropout, is_causal, **named)[0]
+
+
+def _additive(mask: Tensor, blocked: float, dtype: torch.dtype) -> Tensor:
+    return torch.where(mask, 0.0, torch.scalar_tensor(blocked, dtype=dtype, device=mask.device))
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -102,7 +117,7 @@ def attention(
         batch = query[None], key[None], value[None], mask
         return attention(*batch, dropout, is_causal, **named).squeeze(0)
     if not _can_be_fused(query, key, value, mask, is_causal):
-        return composites.decomposed(NAME, *given, **named)
+        return _unfused(*given, **named)
     target = targets.resolve(query.device.index)
     if target.device.type not in ("cpu", "cuda"):
         return composites.run_whole(NAME, *given, **named)
@@ -116,13 +131,11 @@ def stream(
     """Do what torch does once it has chosen a kernel."""
     query, key, value, mask, dropout, is_causal = given
     if choice == SDPBackend.MATH.value:
-        return composites.decomposed(NAME, *given, scale=scale, enable_gqa=enable_gqa)
+        return _unfused(*given, scale=scale, enable_gqa=enable_gqa)
     if mask is not None and mask.dtype == torch.bool:
         # cuDNN turns a row of infinities into NaN, so torch gives it the lowest float16.
         blocked = -65504.0 if choice == SDPBackend.CUDNN_ATTENTION.value else -math.inf
-        mask = torch.where(
-            mask, 0.0, torch.scalar_tensor(blocked, dtype=query.dtype, device=mask.device)
-        )
+        mask = _additive(mask, blocked, query.dtype)
     if device_type == "cpu":
         options = {"attn_mask": mask, "scale": scale}
         return internals.flash_on_cpu(query, key, value, dropout, is_causal, **options)[0]

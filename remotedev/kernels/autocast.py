@@ -73,7 +73,7 @@ def _find_policy(op: Any, args: Any, kwargs: Any, kind: str, dtype: torch.dtype)
 
     def stand_in(tensor: Tensor) -> Tensor:
         dtypes.append(tensor.dtype)
-        device = torch.device(kind if tensor.device.type == TYPE else "meta")
+        device = torch.device(kind if tensor.device.type == TYPE.name else "meta")
         return _Probe.of(len(dtypes) - 1, tensor.dtype, device)
 
     with torch.inference_mode():
@@ -129,11 +129,11 @@ def kernel_for(name: str) -> Callable[..., Any]:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([args, list(kwargs.values())])
         devices = [tensor.device for tensor in tensors]
-        remote = next((device.index for device in devices if device.type == TYPE), None)
+        remote = next((device.index for device in devices if device.type == TYPE.name), None)
         kind = "cpu" if targets.resolve(remote).device.type == "cpu" else "cuda"
         if kind not in kinds:  # Autocast stays on for the ops that this one is made of.
             return find_op(name).redispatch(keys.remove(_KEY), *args, **kwargs)
-        dtype = torch.get_autocast_dtype(TYPE)
+        dtype = torch.get_autocast_dtype(TYPE.name)
         key = name, kind, dtype, *map(type, args), *kwargs, *devices, *[t.dtype for t in tensors]
         policy = _policies.get(key)
         if policy is None:

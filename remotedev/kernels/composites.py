@@ -114,8 +114,8 @@ def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
         for position, item in enumerate(flat)
         if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled()
     }
-    enabled = torch.is_autocast_enabled(targets.TYPE)
-    autocast = torch.get_autocast_dtype(targets.TYPE) if enabled else None
+    enabled = torch.is_autocast_enabled(targets.TYPE.name)
+    autocast = torch.get_autocast_dtype(targets.TYPE.name) if enabled else None
     kernel = _forward_with_statistics if name == "batch_norm" and args[5] else _forward
     if "::" in name:  # Nothing says what the shapes of another library's results depend on.
         kernel = _forward_of_library
@@ -143,7 +143,7 @@ _pack = kernel_for(
 def pack_recurrent_weights(layer: Any) -> None:
     """cuDNN wants a layer's weights in one buffer, or else it copies them on every call."""
     weights = internals.recurrent_weights(layer) or []
-    if not all(isinstance(w, Tensor) and w.device.type == targets.TYPE for w in weights):
+    if not all(isinstance(w, Tensor) and w.device.type == targets.TYPE.name for w in weights):
         return
     if len({(w.device, w.dtype) for w in weights}) != 1 or worker_type(weights[0]) != "cuda":
         return
@@ -168,6 +168,8 @@ def widening_softmax(name: str) -> Kernel:
         widens = dtype is torch.float32 and x.dtype is torch.float16 and not has_parts(x)
         if widens and worker_type(x) == "cuda":
             return fused(x, dim, True)
+        if widens:  # Torch would ask the same of anything that says it is CUDA.
+            return fused(x.float(), dim, False)
         return decomposed(name, x, dim, dtype)
 
     return kernel

@@ -48,27 +48,27 @@ def copy_(destination: Tensor, source: Any, non_blocking: bool = False) -> Tenso
     if not isinstance(source, Tensor):
         return destination.fill_(source)
     if has_parts(destination) or has_parts(source):
-        if destination.device.type != TYPE:
+        if destination.device.type != TYPE.name:
             return destination.copy_(source.cpu())
         copied: Tensor = generic("aten::copy_")(destination, source.to(destination.device))
         return copied
     if not destination.is_contiguous():
         _check_distinct_elements(destination)
-    if source.device.type == TYPE and destination.device.type == TYPE:
+    if source.device.type == TYPE.name and destination.device.type == TYPE.name:
         if owner_of(source).session is owner_of(destination).session:
             _copy_on_worker(destination, source)
             return destination
     if source.shape != destination.shape:
-        if source.device.type != TYPE and source.numel() < destination.numel():
+        if source.device.type != TYPE.name and source.numel() < destination.numel():
             return copy_(destination, source.to(destination.device))
         source = source.expand_as(destination)
-    if source.device.type != TYPE:
+    if source.device.type != TYPE.name:
         if (
             non_blocking and source.itemsize < destination.itemsize
         ):  # As on CUDA, it converts there.
             return copy_(destination, source.contiguous().to(destination.device))
         transfers.upload(destination, source)
-    elif destination.device.type != TYPE:
+    elif destination.device.type != TYPE.name:
         transfers.download(destination, source)
     else:
         peer_copies.copy(destination, source, fresh=False)
@@ -76,7 +76,7 @@ def copy_(destination: Tensor, source: Any, non_blocking: bool = False) -> Tenso
 
 
 def to_copy(tensor: Tensor, **options: Any) -> Tensor:
-    if tensor.device.type == TYPE:  # A download is complete when it returns.
+    if tensor.device.type == TYPE.name:  # A download is complete when it returns.
         options.pop("non_blocking", None)
     options.pop("pin_memory", None)
     if type(tensor) is not Tensor:  # A subclass may redefine anything, as a lazy parameter does.
@@ -92,12 +92,12 @@ def to_copy(tensor: Tensor, **options: Any) -> Tensor:
         moved = [part.to(device) for part in parts[:-1]]
         moved.append(parts[-1].to(device, options.get("dtype")))
         result = sparse.assembled(form, moved)
-    elif device.type == TYPE == tensor.device.type and _is_elsewhere(tensor, device):
+    elif device.type == TYPE.name == tensor.device.type and _is_elsewhere(tensor, device):
         result = torch.empty_like(tensor, **options)
         peer_copies.copy(result, tensor, fresh=True)
     elif (
-        tensor.device.type == TYPE
-        and device.type not in (TYPE, "cpu")
+        tensor.device.type == TYPE.name
+        and device.type not in (TYPE.name, "cpu")
         and options.get("dtype") not in (None, tensor.dtype)
     ):
         result = to_copy(tensor, **options | {"device": tensor.device}).to(device)

@@ -37,11 +37,25 @@ def _defining_modules(name: str) -> list[str]:
 
 def _worker_has(name: str, arguments: Any, *modules: str) -> bool:
     devices = (tensor.device for tensor in tensors_in(arguments))
-    session = targets.resolve(next((d for d in devices if d.type == targets.TYPE), None)).session
+    session = targets.resolve(
+        next((d for d in devices if d.type == targets.TYPE.name), None)
+    ).session
     known = _found.setdefault(session, {})
     if name not in known:
         known[name] = session.ask(HasOperator(name, [*modules, *_defining_modules(name)]))
     return known[name]
+
+
+def require_on_worker(name: str, arguments: Any) -> None:
+    if not _worker_has(name, arguments):
+        raise NotImplementedError(
+            f"the worker has no operator {name}. Install {OpName.of(name).namespace} there, or "
+            "define the operator with dev.run()."
+        )
+
+
+def forwarding(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: fallback(find_op(name), *args, **kwargs)
 
 
 def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,4 +94,4 @@ def route(definition: Any) -> None:
     if name in _libraries:  # It was defined again, as happens in a notebook.
         internals.remove_library(_libraries.pop(name))
     _libraries[name] = torch.library.Library(OpName.of(name).namespace, "FRAGMENT")
-    internals.install_kernel(_libraries[name], name, "PrivateUse1", kernel, False)
+    internals.install_kernel(_libraries[name], name, targets.TYPE.key, kernel, False)

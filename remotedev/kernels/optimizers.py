@@ -197,7 +197,7 @@ def guard_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
 def _session_of_scaler(scaler: Any, args: Any) -> Session | None:
     if (scale := internals.scale_of(scaler)) is not None:
         return session_of(scale)
-    is_starting = args and isinstance(args[0], torch.device) and args[0].type == targets.TYPE
+    is_starting = args and isinstance(args[0], torch.device) and args[0].type == targets.TYPE.name
     return targets.resolve(args[0]).session if is_starting else None
 
 

@@ -21,7 +21,7 @@ class _Series:
 
     def mark(self) -> int:
         if (ops := self._session.stats()["ops"]) != self._ops:  # Otherwise the last one will do.
-            devices = [str(t.device) for t in targets.table if t.session is self._session]
+            devices = [str(t.device) for t in targets.known() if t.session is self._session]
             self._session.submit(MarkMoment(devices))
             self._count, self._ops = self._count + 1, ops
         return self._count - 1

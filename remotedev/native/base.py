@@ -9,7 +9,19 @@ import torch
 from ..protocol.tensors import Layout
 from ..wire.messages import RandomPart
 
-TYPE = "remote"
+
+class DeviceType:
+    """The type that this process's remote tensors have. It is settled before any exists."""
+
+    name = "remote"
+    key = "PrivateUse1"  # As the names of torch's dispatch keys end.
+    is_cuda = False
+
+    def become_cuda(self) -> None:
+        self.name, self.key, self.is_cuda = "cuda", "CUDA", True
+
+
+TYPE = DeviceType()
 
 
 class Services(Protocol):
@@ -37,7 +49,7 @@ class Core(Protocol):
     description: str  # Which core this is, and why.
 
     def install(self, module: ModuleType, services: Services) -> None:
-        """Make `TYPE` a device type, with `module` as `torch.remote`."""
+        """Take over the device type, with `module` as `torch.remote`."""
 
     def set_devices(self, count: int, default: int) -> None: ...
 
@@ -71,4 +83,4 @@ def unsupported_dtype(dtype: torch.dtype) -> NotImplementedError:
 
 
 def is_remote(device: Any) -> bool:
-    return isinstance(device, (str, torch.device)) and torch.device(device).type == TYPE
+    return isinstance(device, (str, torch.device)) and torch.device(device).type == TYPE.name

@@ -31,7 +31,7 @@ def compile_flags() -> list[str]:
     return flags
 
 
-def _link_flags() -> list[str]:
+def link_flags() -> list[str]:
     folder = _TORCH / "lib"
     libraries = "-ltorch_python", "-ltorch_cpu", "-lc10"
     return [
@@ -92,7 +92,7 @@ def _build(path: Path, compiler: list[str], retry: bool) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         source = str(SOURCES / "core.cpp")
-        command = [*compiler, "-O1", *compile_flags(), source, "-o", str(draft), *_link_flags()]
+        command = [*compiler, "-O1", *compile_flags(), source, "-o", str(draft), *link_flags()]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             log.write_bytes(heading + done.stdout + done.stderr)

@@ -32,6 +32,7 @@ def is_compiled() -> bool:
     return isinstance(core(), CompiledCore)
 
 
-def require_compiled_core(feature: str) -> None:
-    if not is_compiled():
-        raise RemoteError(f"{feature} needs the compiled core, but this is {core().description}.")
+def require_compiled_core(feature: str) -> CompiledCore:
+    if not isinstance(found := core(), CompiledCore):
+        raise RemoteError(f"{feature} needs the compiled core, but this is {found.description}.")
+    return found

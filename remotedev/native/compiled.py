@@ -44,7 +44,7 @@ class CompiledCore:
         library.dtype_code.argtypes = library.generator_handle.argtypes = [pointer]
         library.generator_handle.restype = ctypes.c_int64
         library.make_tensor.argtypes = [ctypes.c_char_p, pointer]
-        library.make_tensor.restype = ctypes.py_object
+        library.make_tensor.restype = library.wrap_default_generator.restype = ctypes.py_object
         library.set_nbytes.argtypes = [pointer, ctypes.c_size_t]
 
     def install(self, module: ModuleType, services: Services) -> None:
@@ -53,8 +53,12 @@ class CompiledCore:
             self._services.define(name + schema)
             service = getattr(services, name)
             internals.install_kernel(self._services, name, "PrivateUse1", service, False)
-        internals.name_device_type(TYPE, module)
-        self._library.install()
+        if TYPE.is_cuda:
+            vars(torch)["remote"] = module
+            self._library.install_as_cuda()
+        else:
+            internals.name_device_type(TYPE.name, module)
+            self._library.install()
 
     def set_devices(self, count: int, default: int) -> None:
         self._library.set_devices(count, default)
@@ -81,7 +85,11 @@ class CompiledCore:
     def set_nbytes(self, storage: Any, nbytes: int) -> None:
         self._library.set_nbytes(storage_identity(storage), nbytes)
 
+    def default_generator(self, index: int) -> torch.Generator:
+        generator: torch.Generator = self._library.wrap_default_generator(index)
+        return generator
+
     def generator_handle(self, generator: torch.Generator) -> int | None:
-        if generator.device.type != TYPE:
+        if generator.device.type != TYPE.name:
             return None
         return int(self._library.generator_handle(internals.generator_identity(generator)))

@@ -45,7 +45,7 @@ class FallbackCore:
 
     def install(self, module: ModuleType, services: Services) -> None:
         self.services = services
-        internals.set_up_python_backend(TYPE, module)
+        internals.set_up_python_backend(TYPE.name, module)
         if problem := _harden_guard():
             warnings.warn(
                 f"remotedev's core is {self.description}. That is not safe {problem}: Ctrl-C "
@@ -210,7 +210,7 @@ class _Generator(torch.Generator):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device(TYPE, self._index)
+        return torch.device(TYPE.name, self._index)
 
     def initial_seed(self) -> int:
         return self._services.get_random(self._index, self.handle, "seed") % 2**64
@@ -308,7 +308,7 @@ def on_own_device(native: Any) -> Any:
 
     @functools.wraps(native)
     def construct(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.is_cpu or self.device.type != TYPE or kwargs.get("device") is not None:
+        if self.is_cpu or self.device.type != TYPE.name or kwargs.get("device") is not None:
             return native(self, *args, **kwargs)
         if is_legacy and self.layout is not torch.strided:
             return native(self, *args, **kwargs)

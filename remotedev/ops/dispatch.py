@@ -45,8 +45,8 @@ def kernel_for(operator: Operator | str) -> Callable[..., Any]:
             key.append(tuple(kwargs))
         if exact_numbers:
             key.append((EXACT, repr([args, kwargs.get("step")])))
-        if calls_other_ops and is_autocast_enabled(TYPE):
-            key.append((EXACT, get_autocast_dtype(TYPE)))
+        if calls_other_ops and is_autocast_enabled(TYPE.name):
+            key.append((EXACT, get_autocast_dtype(TYPE.name)))
         signature = tuple(key)
         plan = plans.get(signature) or planner.plan_for(signature, args, kwargs)
         values[0] = plan.handle

@@ -46,8 +46,8 @@ class Operator:
     @property
     def autocast(self) -> torch.dtype | None:
         """The dtype under which its kernel would run now."""
-        is_on = self.calls_other_ops and torch.is_autocast_enabled(TYPE)
-        return torch.get_autocast_dtype(TYPE) if is_on else None
+        is_on = self.calls_other_ops and torch.is_autocast_enabled(TYPE.name)
+        return torch.get_autocast_dtype(TYPE.name) if is_on else None
 
     @property
     def is_out_variant(self) -> bool:

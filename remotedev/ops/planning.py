@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import internals
+from ..native.base import TYPE
 from ..protocol.names import ANY_OVERLOAD
 from ..protocol.templates import Template
 from ..protocol.tensors import tensors_in, without_overlap
@@ -105,7 +106,8 @@ def _template_for(
         kwargs=dict(zip(kwargs, slots[len(args) :], strict=True)),
         written=written,
         overwrites=operator.overwrites,
-        autocast=operator.autocast,
+        # A CPU that stands in for CUDA must not add its own policy to CUDA's.
+        autocast=None if TYPE.is_cuda and target.device.type == "cpu" else operator.autocast,
         outputs=None,
     )
     return template, target

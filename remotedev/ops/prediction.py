@@ -182,7 +182,7 @@ def with_fakes(
             meta = set_lazy_bits(shape_rules.blank(shape, dtype, strides), conj, neg)
             fakes.append(internals.FakeTensor(mode, meta, value.device if value.is_cpu else device))
             return fakes[-1]
-        if isinstance(value, torch.device) and value.type == TYPE:
+        if isinstance(value, torch.device) and value.type == TYPE.name:
             return device
         return None if isinstance(value, torch.Generator) else value
 

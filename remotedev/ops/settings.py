@@ -39,7 +39,7 @@ def check(groups: tuple[str, ...]) -> None:
     if values != _seen.get(groups):
         follow()
         _seen[groups] = values
-    if thread.cuda_autocasts and not torch.is_autocast_enabled(targets.TYPE):
+    if thread.cuda_autocasts and not torch.is_autocast_enabled(targets.TYPE.name):
         _warn_of_cuda_autocast()
 
 

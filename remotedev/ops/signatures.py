@@ -88,7 +88,7 @@ def _list(items: list[Any], data: bool, values: list[Any]) -> tuple[Any, ...]:
 
 
 def _unusual_tensor(tensor: Tensor, values: list[Any]) -> tuple[Any, ...]:
-    if tensor.device.type != TYPE:
+    if tensor.device.type != TYPE.name:
         if not tensor.is_cpu or has_parts(tensor) or tensor.numel() > _HOST_LIMIT:
             return FOREIGN, tensor.device
         values.append(to_bytes(tensor))
@@ -103,7 +103,7 @@ def _unusual_tensor(tensor: Tensor, values: list[Any]) -> tuple[Any, ...]:
 
 
 def _device(device: torch.device) -> Any:
-    if device.type != TYPE:
+    if device.type != TYPE.name:
         return device
     return DEVICE, targets.thread.rehearsal or targets.resolve(device.index)
 
@@ -112,7 +112,8 @@ def _generator(generator: torch.Generator, values: list[Any]) -> Any:
     handle = core().generator_handle(generator)
     if handle is None:
         raise RuntimeError(
-            f"Expected a '{TYPE}' device type for generator but found '{generator.device.type}'. "
+            f"Expected a '{TYPE.name}' device type for generator but found "
+            f"'{generator.device.type}'. "
             "Make one with torch.Generator(device=dev)."
         )
     if not handle:  # The device's own, which is what an op uses when given none.

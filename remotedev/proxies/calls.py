@@ -66,7 +66,7 @@ def call(
     if packer.companions:
         packer.pack(packer.companions[:], "a module")
     mirrors = [mirror.outgoing(packer) for mirror in packer.mirrors]
-    autocast = torch.get_autocast_dtype(TYPE) if torch.is_autocast_enabled(TYPE) else None
+    autocast = torch.get_autocast_dtype(TYPE.name) if torch.is_autocast_enabled(TYPE.name) else None
     request = Call(
         device=str(target.device),
         function=wire_function,

@@ -171,7 +171,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._code(value)
         elif isinstance(value, (types.FunctionType, type, types.ModuleType)):
             return self._definition(value)
-        elif isinstance(value, torch.device) and value.type == TYPE:
+        elif isinstance(value, torch.device) and value.type == TYPE.name:
             target = targets.resolve(value.index)
             self.require(target.session, f"the device {target}")
             return self._attach(value, ("device", str(target.device)))

@@ -34,7 +34,7 @@ def _open_endpoint(session: Session) -> tuple[RpcLink, int]:
 
 def to_rref(x: Tensor) -> Any:
     """An RRef, owned by the tensor's RPC peer, to a copy of its present value."""
-    if not isinstance(x, Tensor) or x.device.type != TYPE or has_parts(x):
+    if not isinstance(x, Tensor) or x.device.type != TYPE.name or has_parts(x):
         raise TypeError(
             f"to_rref takes a dense tensor on a remote device, not {type(x).__name__} {x!r:.60}"
         )

@@ -9,19 +9,19 @@ from .. import internals
 from ..protocol.tensors import assemble
 from . import targets
 
-# For each of our dispatch keys: its CPU twin, and the ops that only build or open the container.
+# By the start of our dispatch key: its CPU twin, and the ops that only build or open a container.
 KEYS = {
-    "SparsePrivateUse1": (
+    "Sparse": (
         "SparseCPU",
         """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors _indices _values
         indices values _nnz sparse_dim dense_dim _dimI _dimV is_coalesced _coalesced_""".split(),
     ),
-    "SparseCsrPrivateUse1": (
+    "SparseCsr": (
         "SparseCsrCPU",
         """crow_indices col_indices ccol_indices row_indices values _nnz sparse_dim
         dense_dim""".split(),
     ),
-    "NestedTensorPrivateUse1": (
+    "NestedTensor": (
         "NestedTensorCPU",
         """values _nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets
         unbind.int select.int detach alias is_same_size""".split(),

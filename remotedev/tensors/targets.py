@@ -26,9 +26,11 @@ class Target:
         self.index = index
         self.session = session
         self.device = device
-        self.local = torch.device(TYPE, index)
+        self.local = torch.device(TYPE.name, index)
         self.release = session.release
         self.has_our_torch = torch_version(session.facts.torch) == torch_version()
+        self.was_named = False  # Whether a `RemoteDevice` has ever stood for it.
+        self.answers: dict[Any, Any] = {}  # To questions whose answers never change.
         self.names: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     @property
@@ -43,34 +45,55 @@ class _ThreadState(threading.local):
     rehearsal: Any = None  # Stands in for every device while an op's outputs are predicted.
 
 
-table: list[Target] = []
+class Lineup:
+    """Devices whose indices are promised before their workers are reached."""
+
+    def devices(self) -> list[tuple[str, torch.device]]:
+        """Each is a worker's name and its own device."""
+        return []
+
+    def open(self, index: int) -> None:
+        """Reach a device, which puts it in the table."""
+
+
+table: dict[int, Target] = {}
+lineup = Lineup()
 thread = _ThreadState()
-seed_for_new_devices: int | None = None
+seeds: dict[int | None, int] = {}  # For devices that are yet to be opened. None stands for all.
 _lock = threading.RLock()
 
 
 def target_for(session: Session, device: torch.device) -> Target:
     """A worker's name and device keep their index, so a `RemoteDevice` survives reconnecting."""
     with _lock:
-        same = (t for t in table if (t.session.name, t.device) == (session.name, device))
+        same = (t for t in known() if (t.session.name, t.device) == (session.name, device))
         earlier = next(same, None)
         if earlier and earlier.session is session:
             return earlier
-        target = Target(earlier.index if earlier else _unused_index(), session, device)
+        index = earlier.index if earlier else _unused_index((session.name, device))
+        target = Target(index, session, device)
         if earlier:
-            target.names = earlier.names
-        seed = torch.initial_seed() if seed_for_new_devices is None else seed_for_new_devices
+            target.names, target.was_named = earlier.names, earlier.was_named
+        seed = seeds.pop(index, seeds.get(None, torch.initial_seed()))
         session.submit(OpenDevice(str(device), seed))
-        table[target.index : target.index + 1] = [target]
+        table[index] = target
         announce_devices()
         return target
 
 
-def _unused_index() -> int:
-    if len(table) < MAX_DEVICES:
-        return len(table)
+def known() -> list[Target]:
+    return [target for _, target in sorted(table.copy().items())]
+
+
+def _unused_index(identity: tuple[str, torch.device]) -> int:
+    promised = lineup.devices()
+    if identity in promised:
+        return promised.index(identity)
+    for index in range(len(promised), MAX_DEVICES):
+        if index not in table:
+            return index
     holding = {entry.owner for entry in list(leases.live.values()) if entry() is not None}
-    for target in table:
+    for target in known()[len(promised) :]:
         if not (target.is_open or target.names or target in holding):
             return target.index
     raise RemoteError(
@@ -79,28 +102,46 @@ def _unused_index() -> int:
     )
 
 
+def count() -> int:
+    """A script for CUDA may use every device, so it is not shown those that we opened for calls."""
+    shown = [t.index + 1 for t in known() if t.was_named or not TYPE.is_cuda]
+    return max([len(lineup.devices()), *shown])
+
+
 def announce_devices() -> None:
     """A thread that has not chosen a device gets the first one that is open."""
-    if table:
-        core().set_devices(len(table), next((each.index for each in table if each.is_open), 0))
+    if TYPE.is_cuda:  # Torch's fake tensors would replace a guard that has no devices.
+        core().set_devices(max(1, count(), *[index + 1 for index in table]), 0)
+    elif table:
+        core().set_devices(len(table), next((each.index for each in known() if each.is_open), 0))
+
+
+def index_of(device: Any = None) -> int:
+    """For an index, a device or its name. None means the current device. No worker is reached."""
+    if device is not None and not isinstance(device, int):
+        parsed = torch.device(device)
+        if parsed.type != TYPE.name:
+            raise ValueError(f"expected a {TYPE.name} device, but got {parsed}")
+        device = parsed.index
+    index: int = core().current_device() if device is None else device
+    if index not in table and not 0 <= index < len(lineup.devices()):
+        promised = enumerate(lineup.devices())
+        names = {i: f"cuda:{i} ({name}/{own})" for i, (name, own) in promised} | table
+        listed = ", ".join(map(str, names.values())) or "none"
+        remedy = "Check CUDA_VISIBLE_DEVICES" if TYPE.is_cuda else "See RemoteDevice"
+        raise RemoteError(f"there is no device {TYPE.name}:{index}. Known: {listed}. {remedy}.")
+    return index
 
 
 def resolve(device: Any = None) -> Target:
-    """The target for an index, a device or its name. None means the current device."""
-    if device is not None and not isinstance(device, int):
-        parsed = torch.device(device)
-        if parsed.type != TYPE:
-            raise ValueError(f"expected a remote device, but got {parsed}")
-        device = parsed.index
-    index = core().current_device() if device is None else device
-    if not 0 <= index < len(table):
-        known = ", ".join(map(str, table)) or "none"
-        raise RemoteError(f"there is no device remote:{index}. Known: {known}. See RemoteDevice.")
+    index = index_of(device)
+    if index not in table:
+        lineup.open(index)
     return table[index]
 
 
 def open_sessions() -> list[Session]:
-    return list(dict.fromkeys(target.session for target in table if target.is_open))
+    return list(dict.fromkeys(target.session for target in known() if target.is_open))
 
 
 @contextlib.contextmanager
@@ -108,7 +149,7 @@ def visiting(device: Any) -> Iterator[None]:
     earlier = core().current_device()
     try:
         if device is not None and device != -1:
-            core().visit_device(resolve(device).index)
+            core().visit_device(index_of(device))
         yield
     finally:
         core().visit_device(earlier)

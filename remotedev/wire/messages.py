@@ -117,6 +117,11 @@ class FollowSettings(Command):
 
 
 @dataclass
+class SetVariables(Command):
+    variables: dict[str, str]
+
+
+@dataclass
 class OpenDevice(Command):
     device: str
     seed: int
@@ -370,6 +375,7 @@ class Hello(Event):
     host: str
     python: str
     torch: str
+    cuda: str  # The version that its torch was built with, if any.
     byteorder: str
     devices: list[str]
 

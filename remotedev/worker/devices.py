@@ -97,6 +97,8 @@ class Devices:
         device, question = torch.device(request.device), request.question
         if question == "supported_dtypes":
             return [dtype for dtype in set(DTYPES.values()) if _converts(dtype, device)]
+        if question == "cudnn_version":
+            return torch.backends.cudnn.version() if device.type == "cuda" else None
         if device.type == "cpu":
             return host_device.answer(question, lambda: self._store.bytes_held(device))
         function = getattr(_module(device), question, None)

@@ -1,6 +1,7 @@
 """Runs batches of commands, in order, on one thread."""
 
 import importlib.util
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -50,6 +51,7 @@ class Executor:
             m.Vacate: lambda c: table[c.handle][0].vacate(),
             m.AddSources: lambda c: importer.add(c.sources),
             m.FollowSettings: lambda c: self._settings.follow(c.changed),
+            m.SetVariables: lambda c: os.environ.update(c.variables),
             m.OpenDevice: own.open,
             m.SetRandom: own.set_random,
             m.Begin: lambda c: failures.begin(c.number),

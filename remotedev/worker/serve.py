@@ -94,6 +94,7 @@ def greeting() -> Hello:
         host=socket.gethostname(),
         python=platform.python_version(),
         torch=str(torch.__version__),
+        cuda=torch.version.cuda or "",
         byteorder=sys.byteorder,
         devices=devices.available(),
     )

@@ -1,15 +1,23 @@
 """Puts a question to the device module of a worker."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from ...tensors import targets
 from ...wire.messages import QueryDevice
 
+_NEVER_CHANGING = re.compile(r"get_device_\w+|is_\w+_supported|cudnn_version")
+
 
 def query(question: str, device: Any, *arguments: Any) -> Any:
     target = targets.resolve(device)
-    return target.session.ask(QueryDevice(str(target.device), question, arguments))
+    if (question, arguments) in target.answers:
+        return target.answers[question, arguments]
+    answer = target.session.ask(QueryDevice(str(target.device), question, arguments))
+    if _NEVER_CHANGING.fullmatch(question):  # Autocast asks some of these on every step.
+        target.answers[question, arguments] = answer
+    return answer
 
 
 def asking(question: str) -> Callable[..., Any]:

@@ -16,7 +16,6 @@ __all__ = """can_device_access_peer clock_rate current_device device device_coun
     is_tf32_supported power_draw set_device synchronize temperature utilization""".split()
 
 has_half = True
-device = targets.visiting
 clock_rate = asking("clock_rate")
 get_arch_list = asking("get_arch_list")
 get_device_capability = asking("get_device_capability")
@@ -27,21 +26,43 @@ temperature = asking("temperature")
 utilization = asking("utilization")
 
 
+class device:
+    """Makes a device current inside a `with` block. None and negative numbers change nothing."""
+
+    def __init__(self, device: Any) -> None:
+        is_none = device is None or (isinstance(device, int) and device < 0)
+        self.idx = -1 if is_none else targets.index_of(getattr(device, "idx", device))
+
+    def __enter__(self) -> None:
+        self.prev_idx = exchange_device(self.idx)
+
+    def __exit__(self, *_: object) -> None:
+        exchange_device(self.prev_idx)
+
+
+def exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    earlier = core().current_device()
+    core().visit_device(index)
+    return earlier
+
+
 def init() -> None:
     """A device is ready once its `RemoteDevice` exists."""
 
 
 def is_available() -> bool:
-    return True
+    return targets.count() > 0
 
 
 def is_initialized() -> bool:
-    return True
+    return bool(targets.table)
 
 
 def device_count() -> int:
     """How many indices have been given out, those of closed workers included."""
-    return len(targets.table)
+    return targets.count()
 
 
 def current_device() -> int:
@@ -50,18 +71,18 @@ def current_device() -> int:
 
 def set_device(device: Any) -> None:
     if not isinstance(device, int) or device >= 0:
-        core().choose_device(targets.resolve(device).index)
+        core().choose_device(targets.index_of(device))
 
 
 def device_of(tensor: Any) -> contextlib.AbstractContextManager[None]:
-    return device(tensor.device if tensor.device.type == targets.TYPE else None)
+    return device(tensor.device if tensor.device.type == targets.TYPE.name else None)
 
 
 def synchronize(device: Any = None) -> None:
     """Wait for one device's worker or, with no argument, for every worker."""
     if device is not None:
         return targets.resolve(device).session.synchronize()
-    due = (t.session for t in targets.table if t.is_open or t.session.loss_is_news)
+    due = (t.session for t in targets.known() if t.is_open or t.session.loss_is_news)
     sessions = list(dict.fromkeys(due))
     for session in sessions:
         session.flush()

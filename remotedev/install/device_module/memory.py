@@ -36,7 +36,7 @@ reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 
 def empty_cache() -> None:
-    for target in targets.table:
+    for target in targets.known():
         if target.is_open:
             query("empty_cache", target.index)
 

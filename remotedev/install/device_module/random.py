@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
-from ... import internals
 from ...native.choice import require_compiled_core
 from ...tensors import targets
 from .. import services
+from .devices import is_available
 
 __all__ = """get_rng_state get_rng_state_all initial_seed manual_seed manual_seed_all seed seed_all
     set_rng_state set_rng_state_all""".split()
 
 
 def default_generators() -> tuple[torch.Generator, ...]:
-    require_compiled_core("torch.remote.default_generators")
-    return tuple(map(internals.default_generator, range(len(targets.table))))
+    core = require_compiled_core("torch.remote.default_generators")
+    return tuple(map(core.default_generator, range(targets.count())))
 
 
 def initial_seed(device: Any = None) -> int:
@@ -23,12 +23,14 @@ def initial_seed(device: Any = None) -> int:
 
 
 def manual_seed(seed: int) -> None:
-    services.set_random(targets.resolve().index, 0, "seed", int(seed))
+    if is_available():
+        services.set_random(targets.index_of(), 0, "seed", int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    targets.seed_for_new_devices = int(seed)
-    for target in targets.table:
+    targets.seeds.clear()
+    targets.seeds[None] = int(seed)
+    for target in targets.known():
         services.set_random(target.index, 0, "seed", int(seed))
 
 
@@ -57,7 +59,7 @@ def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [get_rng_state(target.index) for target in targets.table]
+    return list(map(get_rng_state, range(targets.count())))
 
 
 def set_rng_state_all(new_states: list[torch.Tensor]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ... import internals
+from ...errors import RemoteError
 from ...native.choice import core, require_compiled_core
 from ...tensors import targets
 
@@ -13,15 +14,22 @@ __all__ = """Event Stream StreamContext current_stream default_stream is_current
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: Any) -> "Stream":
         require_compiled_core("torch.remote.Stream")
         options: Any = identity or {"device": targets.resolve(device).local, "priority": priority}
         return super().__new__(cls, **options)
 
+    @property
+    def cuda_stream(self) -> int:
+        raise RemoteError(
+            "cuda_stream is a handle of the worker's driver, which native code here cannot use. "
+            "Call the library that wants it inside dev.run()."
+        )
+
 
 class _AnyEvent(type):
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch.Event) and value.device.type == targets.TYPE
+        return isinstance(value, torch.Event) and value.device.type == targets.TYPE.name
 
 
 class Event(metaclass=_AnyEvent):
@@ -37,8 +45,8 @@ class Event(metaclass=_AnyEvent):
 
 
 def _stream(number: int, device: Any) -> Stream:
-    index = targets.resolve(device).index
-    return Stream(stream_id=number, device_index=index, device_type=int(internals.PRIVATE_USE))
+    kind = internals.device_type_code(targets.TYPE.key)
+    return Stream(stream_id=number, device_index=targets.index_of(device), device_type=kind)
 
 
 def default_stream(device: Any = None) -> Stream:
@@ -46,7 +54,7 @@ def default_stream(device: Any = None) -> Stream:
 
 
 def current_stream(device: Any = None) -> Stream:
-    index = targets.resolve(device).index
+    index = targets.index_of(device)
     return _stream(torch.accelerator.current_stream(index).stream_id, index)
 
 

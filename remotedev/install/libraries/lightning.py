@@ -21,7 +21,7 @@ def _classes(package: str) -> tuple[Any, Any]:
     single: Any = importlib.import_module(f"{package}.strategies").SingleDeviceStrategy
 
     class RemoteAccelerator(accelerator):  # type: ignore[misc]
-        name = staticmethod(lambda: TYPE)
+        name = staticmethod(lambda: TYPE.name)
         is_available = staticmethod(lambda: bool(targets.open_sessions()))
         auto_device_count = staticmethod(lambda: 1)
         setup_device = staticmethod(devices.set_device)
@@ -63,8 +63,8 @@ def _package_of(value: Any, inner: str) -> str:
 def start_connector(original: Any, connector: Any, *args: Any, **kwargs: Any) -> None:
     package = _package_of(connector, ".trainer.")
     registry = importlib.import_module(f"{package}.accelerators").AcceleratorRegistry
-    if TYPE not in registry:
-        registry.register(TYPE, _classes(package)[0], description="A remotedev device")
+    if TYPE.name not in registry:
+        registry.register(TYPE.name, _classes(package)[0], description="A remotedev device")
     original(connector, *args, **kwargs)
     connector.was_told_where = kwargs.get("accelerator", "auto") not in ("auto", "gpu")
 
@@ -97,15 +97,15 @@ def run_trainer(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: A
 
 def _precision_there(package: str, plugin: Any) -> Any:
     mixed = importlib.import_module(f"{package}.plugins").MixedPrecision
-    if type(plugin) is not mixed or plugin.device == TYPE:
+    if type(plugin) is not mixed or plugin.device == TYPE.name:
         return plugin
-    scaler = torch.amp.GradScaler(TYPE) if plugin.precision == "16-mixed" else None
-    return mixed(plugin.precision, TYPE, scaler)
+    scaler = torch.amp.GradScaler(TYPE.name) if plugin.precision == "16-mixed" else None
+    return mixed(plugin.precision, TYPE.name, scaler)
 
 
 @around
 def move_for_fabric(original: Any, fabric: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if (device := device_of(model)) and fabric.device.type != TYPE:
+    if (device := device_of(model)) and fabric.device.type != TYPE.name:
         _warn_of_move(device, fabric.device, "Pass move_to_device=False to its setup methods")
     return original(fabric, model, *args, **kwargs)
 

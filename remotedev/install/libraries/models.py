@@ -9,4 +9,4 @@ from ...tensors.targets import TYPE
 
 def device_of(model: Any) -> torch.device | None:
     parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    return next((p.device for p in parameters if p.device.type == TYPE), None)
+    return next((p.device for p in parameters if p.device.type == TYPE.name), None)

@@ -8,4 +8,4 @@ from ..replacements import around
 
 @around
 def infer_device(original: Any) -> Any:
-    return "cpu" if (device := original()) == TYPE else device
+    return "cpu" if (device := original()) == TYPE.name else device

@@ -18,7 +18,7 @@ _RNG_FILE = "remote_rng_state.pth"
 @around
 def kernelize(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     placed = (kwargs.get("device_map") or {}).values()
-    is_remote = any(str(device).startswith(TYPE) for device in placed) or device_of(model)
+    is_remote = any(str(device).startswith(TYPE.name) for device in placed) or device_of(model)
     return None if is_remote else original(model, *args, **kwargs)
 
 
@@ -43,7 +43,7 @@ def start_trainer(
         vars(args).update(_setup_devices=device, _n_gpu=1)
         devices.set_device(device)
     state = getattr(args, "distributed_state", None)
-    if state and TYPE in (args.device.type, state.device.type):
+    if state and TYPE.name in (args.device.type, state.device.type):
         state.device = args.device
     original(trainer, model, args, *more, **kwargs)
 
@@ -59,12 +59,16 @@ def start_pipeline(original: Any, pipeline: Any, model: Any, *args: Any, **kwarg
 @around
 def save_rng_state(original: Any, trainer: Any, folder: str) -> None:
     original(trainer, folder)
-    if trainer.args.device.type == TYPE:
+    if trainer.args.device.type == TYPE.name:
         torch.save(random.get_rng_state(trainer.args.device), Path(folder, _RNG_FILE))
 
 
 @around
 def load_rng_state(original: Any, trainer: Any, folder: str | None) -> None:
     original(trainer, folder)
-    if folder and trainer.args.device.type == TYPE and (file := Path(folder, _RNG_FILE)).exists():
+    if (
+        folder
+        and trainer.args.device.type == TYPE.name
+        and (file := Path(folder, _RNG_FILE)).exists()
+    ):
         random.set_rng_state(torch.load(file), trainer.args.device)

@@ -42,14 +42,14 @@ inline thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceInd
     thread_streams{};
 
 inline c10::Stream stream_of(c10::DeviceIndex index, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, {kType, or_current(index)}, id);
+  return c10::Stream(c10::Stream::UNSAFE, {device_type, or_current(index)}, id);
 }
 
 inline const at::Tensor& token_of(void* event) { return *static_cast<at::Tensor*>(event); }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return kType; }
-  c10::Device getDevice() const override { return {kType, current_index()}; }
+  c10::DeviceType type() const override { return device_type; }
+  c10::Device getDevice() const override { return {device_type, current_index()}; }
 
   c10::DeviceIndex deviceCount() const noexcept override {
     constexpr int most = std::numeric_limits<c10::DeviceIndex>::max();

@@ -6,8 +6,9 @@
 
 namespace remotedev {
 
-constexpr auto kType = c10::DeviceType::PrivateUse1;
-constexpr auto kKey = c10::DispatchKey::PrivateUse1;
+// Both become CUDA's in a process that says "cuda", before anything else is called.
+inline auto device_type = c10::DeviceType::PrivateUse1;
+inline auto dense_key = c10::DispatchKey::PrivateUse1;
 
 // The names and arguments are those of `Services` in base.py.
 template <class... Arguments>
@@ -16,7 +17,7 @@ c10::IValue ask(const char* name, const Arguments&... arguments) {
   // The caller's modes, such as the compiler's fake tensors, have no part in this.
   const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  op.callBoxedForDispatchKey(kKey, stack);
+  op.callBoxedForDispatchKey(c10::DispatchKey::PrivateUse1, stack);
   return stack.empty() ? c10::IValue() : stack.front();
 }
 

@@ -1,0 +1,1 @@
+"""Its folder goes on PYTHONPATH, so that each new Python finds `sitecustomize`."""

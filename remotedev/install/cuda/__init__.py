@@ -1,0 +1,1 @@
+"""What changes in a process whose remote devices are called "cuda"."""

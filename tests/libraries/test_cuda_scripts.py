@@ -1,0 +1,51 @@
+"""Libraries that look for CUDA by themselves, under `remotedev run`."""
+
+from ..connecting.test_as_cuda import run_as_cuda
+from ..cuda.null.build import environment
+
+
+def test_trainer_finds_the_gpu(tmp_path):
+    code = """
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        config = GPT2Config(vocab_size=16, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+        rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 4
+        arguments = TrainingArguments("out", max_steps=9, learning_rate=0.02, fp16=True)
+        trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows, eval_dataset=rows)
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        assert trainer.model.device.type == "cuda" and trainer.accelerator.scaler.is_enabled()
+        assert trainer.evaluate()["eval_loss"] < 0.8 * before
+    """
+    run_as_cuda(tmp_path, code, cwd=tmp_path)
+
+
+def test_compiled_libraries_run_on_the_worker_or_say_why_not(tmp_path):
+    code = """
+        import remotedev, torchvision, triton
+        boxes, scores = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2.1]]), torch.tensor([0.1, 0.9])
+        assert torchvision.ops.nms(boxes.cuda(), scores.cuda(), 0.5).tolist() == [1]
+
+        @triton.jit
+        def fill(pointer):
+            pass
+
+        with pytest.raises(remotedev.RemoteError, match=r"Triton kernel __main__.fill.*dev.run"):
+            fill[(1,)](boxes.cuda())
+    """
+    run_as_cuda(tmp_path, code)
+
+
+def test_a_spec_with_no_device_means_every_gpu_and_the_answers_are_theirs(tmp_path):
+    code = """
+        import remotedev
+        def facts():
+            cuda = torch.cuda
+            names = cuda.get_device_name(1), cuda.get_device_capability(1), cuda.device_count()
+            return *names, torch.version.cuda, torch.backends.cudnn.version(), cuda.mem_get_info()[1]
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        dev = remotedev.RemoteDevice("cuda:1")
+        assert facts() == dev.run(facts) and torch.cuda.device_count() == 2
+        assert dev.run(os.getenv, "CUBLAS_WORKSPACE_CONFIG") == ":4096:8"
+    """
+    flags = [word for pair in environment().items() for word in ("--env", "=".join(pair))]
+    run_as_cuda(tmp_path, code, "local", *flags)
