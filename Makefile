@@ -8,7 +8,7 @@ CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/worker
 	tests/ops/test_programs.py tests/session/test_interruptions.py tests/test_saved.py
 CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.cpp)
 
-.PHONY: demo test test-fallback test-cuda test-slow test-all test-with test-mixed lint bench
+.PHONY: demo test test-fallback test-cuda test-as-cuda test-slow test-all test-with test-mixed lint bench
 
 $(VENV)/.ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -33,6 +33,11 @@ test-fallback: $(VENV)/.ready
 # A CUDA build of torch on GPUs that compute nothing, and other libraries. It needs Linux and g++, and no GPU.
 test-cuda: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda tests/libraries $(ARGS)
+
+# Torch's samples, and the null GPUs' steps and samples, with remote devices that are called "cuda".
+test-as-cuda: $(VENV)/.ready $(CUDA_VENV)/.ready
+	$(BIN)/python $(PYTEST) --as-cuda tests/ops $(ARGS)
+	$(CUDA_VENV)/bin/python $(PYTEST) --as-cuda tests/cuda/test_steps.py tests/cuda/test_samples.py $(ARGS)
 
 # The tests that start many processes or move gigabytes.
 test-slow: $(VENV)/.ready

@@ -64,6 +64,8 @@ DATA_DEPENDENT = (
 )
 print_options = private("torch._tensor_str.PRINT_OPTS")
 to_copy = private("torch.ops.aten._to_copy.default")
+training_batch_norm = private("torch.ops.aten._batch_norm_with_update.default")
+fused_rms_norm = private("torch.ops.aten._fused_rms_norm.default")
 math_attention = private("torch.ops.aten._scaled_dot_product_attention_math.default")
 flash_on_cpu = private("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default")
 flash_attention = private("torch.ops.aten._scaled_dot_product_flash_attention.default")

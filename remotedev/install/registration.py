@@ -1,6 +1,7 @@
 """Registers our device type with torch, once, when the first device is made."""
 
 import copyreg
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -14,8 +15,8 @@ from ..errors import RemoteError
 from ..internals import has_kernel
 from ..kernels import attention, autocast, composites, copies, custom_ops, memory
 from ..native.base import TYPE
-from ..native.choice import core, require_compiled_core
-from ..ops import dispatch, tables
+from ..native.choice import compiled, core, require_compiled_core
+from ..ops import births, dispatch, settings, tables
 from ..protocol.internals import torch_version_problem
 from ..protocol.names import OpName
 from ..session.interrupts import uninterrupted
@@ -72,6 +73,8 @@ def _register() -> None:
     global _registered
     _registered = True
     core().install(device_module, services)
+    if native := compiled():
+        native.connect_fast_path(settings.follow_for_core, births.sites)
     _register_dense()
     _register_composites()
     _register_containers()
@@ -92,13 +95,27 @@ def _library(namespace: str) -> torch.library.Library:
     return _libraries[namespace]
 
 
-def _install(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+def _install(
+    name: str,
+    key: str,
+    kernel: Callable[..., Any],
+    with_keyset: bool = False,
+    *,
+    is_planned: bool = False,
+) -> None:
     _ours["aten::" + name.removeprefix("aten::"), key] = kernel, with_keyset
+    if key == TYPE.key and is_planned and (native := compiled()):
+        key = native.front_with_plans(name, OpName.of(name).packet in tables.SHAPED_BY_NUMBERS)
     internals.install_kernel(_library(OpName.of(name).namespace), name, key, kernel, with_keyset)
 
 
-def _borrow(name: str, source: str, key: str) -> None:
-    _install(name, key, torch.library.get_kernel(f"aten::{name}", source).call_boxed, True)
+def _borrow(name: str) -> None:
+    kernel = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+    if native := compiled():
+        _ours[f"aten::{name}", TYPE.key] = kernel, True
+        native.borrow_from_cpu(name)
+    else:
+        _install(name, TYPE.key, kernel, True)
 
 
 def _runs_on_client(name: str, implicit: set[str], on_cpu: set[str]) -> bool:
@@ -119,6 +136,7 @@ def _runs_on_client(name: str, implicit: set[str], on_cpu: set[str]) -> bool:
 
 
 def _register_dense() -> None:
+    names = [name[6:] for name in internals.all_op_names() if name.startswith("aten::")]
     special: dict[str, Callable[..., Any]] = {
         "copy_": copies.copy_,
         "_to_copy": copies.to_copy,
@@ -129,8 +147,7 @@ def _register_dense() -> None:
         "_efficientzerotensor": dispatch.generic("aten::zeros"),
         "scalar_tensor": memory.scalar_tensor,
         "convolution": composites.convolution,
-        "_use_cudnn_ctc_loss": lambda *_: False,
-        "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+        **dict.fromkeys(filter(tables.ASKING_OF_LIBRARIES.match, names), lambda *_: False),
         "record_stream": lambda *_: None,  # Each worker has one stream.
         **{name: memory.indexing(name) for name in tables.INDEXING},
     }
@@ -139,16 +156,16 @@ def _register_dense() -> None:
             dispatch.generic(f"aten::{name}"), formula, first=0
         )
     for name, kernel in special.items():
-        _install(name, TYPE.key, kernel)
+        _install(name, TYPE.key, kernel, is_planned=True)
     for name in tables.BORROWED_FROM_CPU:
-        _borrow(name, "CPU", TYPE.key)
-    done = {f"aten::{name}" for name in (*special, *tables.BORROWED_FROM_CPU)}
+        _borrow(name)
+    done = {*special, *tables.BORROWED_FROM_CPU}
     implicit = set(internals.ops_with_kernel("CompositeImplicitAutograd"))
     on_cpu = set(internals.ops_with_kernel("CPU"))
-    for name in internals.all_op_names():
-        if name.startswith("aten::") and name not in done:
-            if not _runs_on_client(name, implicit, on_cpu):
-                _install(name, TYPE.key, dispatch.kernel_for(name))
+    for name in (f"aten::{name}" for name in names if name not in done):
+        if not _runs_on_client(name, implicit, on_cpu):
+            _install(name, TYPE.key, dispatch.kernel_for(name), is_planned=True)
+
     internals.hide_from_dynamo(custom_ops.fallback)
     for start in ("", *sparse.KEYS):
         _library("_").fallback(custom_ops.fallback, start + TYPE.key)
@@ -176,9 +193,20 @@ def _register_composites() -> None:
         for key in (autograd, TYPE.key) if is_implicit else (autograd,):
             usual = torch.library.get_kernel(f"aten::{name}", key).call_boxed
             _install(name, key, composites.device_specific(name, usual), True)
+    _register_fused_rms_norm(autograd)
     for name, formula in composites.CELLS.items():
         fused = torch.library.get_kernel(f"aten::{name}", autograd).call_boxed
         _install(name, autograd, composites.unless_on_cuda(fused, formula, first=1), True)
+
+
+def _register_fused_rms_norm(autograd: str) -> None:
+    """Only CUDA has a kernel and a gradient for it. Elsewhere it comes apart."""
+    name = "_fused_rms_norm"
+    parts = functools.partial(composites.decomposed, name)
+    kernel = composites.unless_on_cuda(dispatch.generic(f"aten::{name}"), parts, first=0)
+    _install(name, TYPE.key, kernel, is_planned=True)
+    fused = torch.library.get_kernel(f"aten::{name}", autograd).call_boxed
+    _install(name, autograd, composites.unless_on_cuda(fused, parts, first=1), True)
 
 
 def _register_containers() -> None:

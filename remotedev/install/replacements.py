@@ -223,7 +223,9 @@ def autocast_init(original: Any) -> Any:
 
 def autocast_enter(original: Any) -> Any:
     def __enter__(self: Any) -> Any:
-        settings.thread.cuda_autocasts += getattr(self, "meant_for_cuda", False)
+        if getattr(self, "meant_for_cuda", False):
+            settings.thread.cuda_autocasts += 1
+            settings.look_again()
         autocast.cover_new_libraries()
         return original(self)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from ..native.choice import compiled
 from ..ops import backstage
 from ..protocol.internals import aten
 from ..protocol.names import OpName, find_op
@@ -122,6 +123,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype, low: torch.dtype) -> Tensor:
 
 
 def kernel_for(name: str) -> Callable[..., Any]:
+    native = compiled()
     kinds = [
         kind for kind in ("cpu", "cuda") if internals.has_kernel(name, f"Autocast{kind.upper()}")
     ]
@@ -132,6 +134,8 @@ def kernel_for(name: str) -> Callable[..., Any]:
         remote = next((device.index for device in devices if device.type == TYPE.name), None)
         kind = "cpu" if targets.resolve(remote).device.type == "cpu" else "cuda"
         if kind not in kinds:  # Autocast stays on for the ops that this one is made of.
+            if native and native.teach_casts(name, []):
+                return internals.call_kernel(find_op(name), _KEY, *args, **kwargs)
             return find_op(name).redispatch(keys.remove(_KEY), *args, **kwargs)
         dtype = torch.get_autocast_dtype(TYPE.name)
         key = name, kind, dtype, *map(type, args), *kwargs, *devices, *[t.dtype for t in tensors]
@@ -141,6 +145,9 @@ def kernel_for(name: str) -> Callable[..., Any]:
                 _policies.clear()
             policy = backstage.run(partial(_find_policy, find_op(name), args, kwargs, kind, dtype))
             _policies[key] = policy
+        only_casts = policy.op is find_op(name) and not (policy.more_args or policy.more_kwargs)
+        if native and only_casts and native.teach_casts(name, policy.dtypes):
+            return internals.call_kernel(policy.op, _KEY, *args, **kwargs)  # It is a hit now.
         with internals.ExcludeKeys(_OUR_KEY):
             dtypes = iter(policy.dtypes)
             args, kwargs = _map_tensors(
@@ -174,4 +181,6 @@ def cover_new_libraries() -> None:
         if namespace not in _libraries:
             _libraries[namespace] = torch.library.Library(namespace, "IMPL")
         kernel = (kernel_for if namespace == "aten" else custom_ops.autocasting)(name)
-        internals.install_kernel(_libraries[namespace], name, _KEY.name, kernel, True)
+        native = compiled() if namespace == "aten" else None
+        key = native.front_with_casts(name) if native else _KEY.name
+        internals.install_kernel(_libraries[namespace], name, key, kernel, True)

@@ -14,7 +14,7 @@ from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.names import find_op
 from ..protocol.tensors import has_parts, tensors_in
 from ..tensors import targets
-from . import recordings
+from . import norms, recordings
 
 Kernel = Callable[..., Any]
 
@@ -182,6 +182,9 @@ def device_specific(name: str, usual: Kernel) -> Kernel:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         on_gpu = not args[0].is_cpu and worker_type(args[0]) != "cpu"
         if on_gpu and differs(*args) and can_run_whole(name, args):
+            streamed = worker_type(args[0]) == "cuda" and name in norms.AS_ONE_OP
+            if streamed and (result := norms.AS_ONE_OP[name](*args, **kwargs)) is not None:
+                return result
             return run_whole(name, *args, **kwargs)
         return usual(keys, *args, **kwargs)
 
@@ -228,6 +231,9 @@ CELLS: dict[str, Kernel] = {"_thnn_fused_lstm_cell": lstm_cell, "_thnn_fused_gru
 
 def unless_on_cuda(fused: Kernel, formula: Kernel, *, first: int) -> Kernel:
     """`first` is where the op's own arguments start."""
-    return lambda *args: (
-        fused(*args) if worker_type(args[first]) == "cuda" else formula(*args[first:])
-    )
+
+    def kernel(*args: Any) -> Any:
+        is_fused = worker_type(args[first]) == "cuda" and not internals.in_forward_ad()
+        return fused(*args) if is_fused else formula(*args[first:])
+
+    return kernel

@@ -43,6 +43,8 @@ def link_flags() -> list[str]:
         "-Xlinker",
         str(folder),
         *libraries,
+        # Python's own functions are found in the process.
+        *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
     ]
 
 
@@ -92,7 +94,7 @@ def _build(path: Path, compiler: list[str], retry: bool) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         source = str(SOURCES / "core.cpp")
-        command = [*compiler, "-O1", *compile_flags(), source, "-o", str(draft), *link_flags()]
+        command = [*compiler, "-O2", *compile_flags(), source, "-o", str(draft), *link_flags()]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             log.write_bytes(heading + done.stdout + done.stderr)

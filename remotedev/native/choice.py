@@ -28,8 +28,13 @@ def core() -> Core:
         return FallbackCore(f"the compiled one does not load ({error}). Delete {path}")
 
 
+@functools.cache
+def compiled() -> CompiledCore | None:
+    return found if isinstance(found := core(), CompiledCore) else None
+
+
 def is_compiled() -> bool:
-    return isinstance(core(), CompiledCore)
+    return compiled() is not None
 
 
 def require_compiled_core(feature: str) -> CompiledCore:

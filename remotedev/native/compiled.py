@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +13,7 @@ import torch
 from .. import internals
 from ..protocol.internals import storage_identity
 from ..protocol.tensors import Layout, extent
+from ..session import leases
 from .base import TYPE, Services, sample_of, unsupported_dtype
 
 _SCHEMAS = {
@@ -35,10 +36,15 @@ _SCHEMAS = {
 }
 
 
+def _packed(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
 class CompiledCore:
     def __init__(self, path: Path) -> None:
         self.description = f"compiled, at {path}"
         self._library = library = ctypes.PyDLL(str(path))
+        self._errors: list[BaseException] = []  # That Python raised while the core was calling it.
         self._codes: dict[torch.dtype, int] = {}
         pointer = ctypes.c_void_p
         library.dtype_code.argtypes = library.generator_handle.argtypes = [pointer]
@@ -46,12 +52,27 @@ class CompiledCore:
         library.make_tensor.argtypes = [ctypes.c_char_p, pointer]
         library.make_tensor.restype = library.wrap_default_generator.restype = ctypes.py_object
         library.set_nbytes.argtypes = [pointer, ctypes.c_size_t]
+        text, anything, size = ctypes.c_char_p, ctypes.py_object, ctypes.c_size_t
+        library.tensors_at.argtypes, library.tensors_at.restype = [ctypes.c_int64], anything
+        library.teach_plan.argtypes = [text, anything, anything, ctypes.c_int64, text, size]
+        library.teach_casts.argtypes = [text, text, size]
+        library.teach_casts.restype = library.is_missing_plan.restype = ctypes.c_bool
+        self.is_missing_plan: Callable[[bytes], bool] = library.is_missing_plan
+        library.notice_settings.restype = ctypes.c_bool
+        library.call_backstage.argtypes, library.call_backstage.restype = [anything], anything
+        self.call_backstage: Callable[[Callable[[], Any]], Any] = library.call_backstage
+        self.notice_settings: Callable[[], bool] = library.notice_settings
+        self.forget_settings: Callable[[], None] = library.forget_settings
+        self.start_rehearsing: Callable[[], None] = library.start_rehearsing
+
+    def _raise_error(self) -> None:
+        raise self._errors.pop()
 
     def install(self, module: ModuleType, services: Services) -> None:
         self._services = torch.library.Library("remotedev", "DEF")
-        for name, schema in _SCHEMAS.items():
+        for name, schema in (_SCHEMAS | {"raise_error": "() -> ()"}).items():
             self._services.define(name + schema)
-            service = getattr(services, name)
+            service = getattr(services, name, self._raise_error)
             internals.install_kernel(self._services, name, "PrivateUse1", service, False)
         if TYPE.is_cuda:
             vars(torch)["remote"] = module
@@ -72,15 +93,49 @@ class CompiledCore:
     def visit_device(self, index: int) -> None:
         self._library.visit_device(index)
 
-    def maker(self, index: int, layout: Layout) -> Callable[[int], torch.Tensor]:
-        dtype, shape, strides = layout[:3]
+    def _code_of(self, dtype: torch.dtype) -> int:
         if dtype not in self._codes:
             sample = sample_of(dtype)
             self._codes[dtype] = self._library.dtype_code(internals.tensor_identity(sample))
         if (code := self._codes[dtype]) < 0:
             raise unsupported_dtype(dtype)
-        numbers = index, code, extent(layout), len(shape), *shape, *strides
-        return partial(self._library.make_tensor, struct.pack(f"{len(numbers)}q", *numbers))
+        return code
+
+    def description_of(self, index: int, layout: Layout) -> tuple[int, ...]:
+        dtype, shape, strides = layout[:3]
+        return index, self._code_of(dtype), extent(layout), len(shape), *shape, *strides
+
+    def maker(self, index: int, layout: Layout) -> Callable[[int], torch.Tensor]:
+        return partial(self._library.make_tensor, _packed(self.description_of(index, layout)))
+
+    def storage_at(self, handle: int) -> torch.UntypedStorage | None:
+        """For a tensor that the fast path made."""
+        return next((x.untyped_storage() for x in self._library.tensors_at(handle)), None)
+
+    def connect_fast_path(self, follow_settings: Callable[[bool], None], births: Any) -> None:
+        shared = self._errors, leases.live, leases.next_handle, follow_settings, births
+        self._library.share(ctypes.py_object(shared))
+
+    def front_with_plans(self, name: str, exact: bool) -> str:
+        """Returns the dispatch key under which the op's Python kernel gets the misses."""
+        self._library.front_with_plans(name.encode(), exact)
+        return "PrivateUse3"
+
+    def front_with_casts(self, name: str) -> str:
+        self._library.front_with_casts(name.encode())
+        return "PrivateUse2"
+
+    def borrow_from_cpu(self, name: str) -> None:
+        self._library.borrow_from_cpu(name.encode())
+
+    def teach_plan(
+        self, name: bytes, command: Any, objects: tuple[Any, ...], flags: int, steps: list[int]
+    ) -> None:
+        self._library.teach_plan(name, command, objects, flags, _packed(steps), len(steps))
+
+    def teach_casts(self, name: str, dtypes: list[torch.dtype]) -> bool:
+        codes = bytes(map(self._code_of, dtypes))
+        return bool(self._library.teach_casts(name.encode(), codes, len(codes)))
 
     def set_nbytes(self, storage: Any, nbytes: int) -> None:
         self._library.set_nbytes(storage_identity(storage), nbytes)

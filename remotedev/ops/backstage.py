@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import internals
+from ..native.choice import compiled
 from ..session.interrupts import uninterrupted
 
 T = TypeVar("T")
@@ -46,21 +47,19 @@ class _Backstage:
         return outcome[0]  # type: ignore[no-any-return]
 
     def _work(self) -> None:
+        if native := compiled():
+            native.start_rehearsing()
         with torch.no_grad(), internals.NoTorchFunction():
             while True:
                 self._do_next()
 
     def _do_next(self) -> None:
         job, outcome, done = self._jobs.get()
-        collects = gc.isenabled()
-        gc.disable()  # A collection would run the program's finalizers here.
         try:
-            outcome.append(job())
+            outcome.append(_without_collections(job))
         except BaseException as error:
             outcome += None, error
         del job, outcome  # They hold the caller's tensors.
-        if collects:
-            gc.enable()
         done.release()
 
     def finish(self) -> None:
@@ -73,3 +72,20 @@ _backstage = _Backstage()
 run = _backstage.run
 atexit.register(_backstage.finish)
 os.register_at_fork(after_in_child=_backstage.__init__)  # type: ignore[misc]
+
+
+def run_brief(job: Callable[[], T]) -> T:
+    """For a job that Ctrl-C can wait for. The compiled core spares it the change of thread."""
+    native = compiled()
+    return uninterrupted(_without_collections, native.call_backstage, job) if native else run(job)
+
+
+def _without_collections(job: Callable[..., T], *arguments: Any) -> T:
+    """A collection would run the program's finalizers in the middle of the job."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return job(*arguments)
+    finally:
+        if collects:
+            gc.enable()

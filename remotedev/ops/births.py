@@ -12,7 +12,7 @@ from ..session.waits import user_frame
 from ..wire.messages import Unfinished
 
 _REMEMBERED = 8
-_sites: dict[int, Any] = {}  # Where in the program the newest blank tensors were made.
+sites: dict[int, Any] = {}  # Where in the program the newest blank tensors were made.
 
 
 def _site() -> Any:
@@ -21,11 +21,11 @@ def _site() -> Any:
 
 
 def note(handle: int) -> None:
-    _sites[handle] = _site()
-    for oldest in list(_sites)[:-_REMEMBERED]:
-        _sites.pop(oldest, None)
+    sites[handle] = _site()
+    for oldest in list(sites)[:-_REMEMBERED]:
+        sites.pop(oldest, None)
 
 
 def note_write(session: Session, address: int) -> None:
-    if (site := _sites.get(address & HANDLE_MASK)) and site == _site():
+    if (site := sites.get(address & HANDLE_MASK)) and site == _site():
         session.submit(Unfinished(address & HANDLE_MASK))

@@ -30,6 +30,7 @@ class Operator:
     written_lists: tuple[int | str, ...] = ()  # Those of them whose versions the kernel counts.
     overwrites: bool = False
     calls_other_ops: bool = False  # Its kernel may, and autocast then applies to them.
+    is_pointwise: bool = False  # And it writes to no argument.
     is_factory: bool = False  # It makes one tensor from none.
     mixes_into_self: bool = False  # It writes its first argument from other tensors.
     # For each result, the argument that it is, or None if it is new.
@@ -102,6 +103,7 @@ def operator_named(name: str) -> Operator:
         and bool(tensors)
         and not returns_data
         and not internals.has_kernel(name, "CompositeExplicitAutogradNonFunctional"),
+        is_pointwise=torch.Tag.pointwise in op.tags and not written and is_aten,
         is_factory=not tensors and "device" in arguments,
         mixes_into_self=written == (0,) and tensors[1:] != [] and not _holds(arguments[0], "List"),
         overwrites=base in tables.OVERWRITING or (is_aten and _only_fills_outputs(written)),

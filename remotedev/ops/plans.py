@@ -39,29 +39,31 @@ class Plan:
     ) -> None:
         self.session = target.session
         self.handle = self.session.lease(self)
-        self._operator = operator
-        self._results = results
+        self.operator, self.target, self.results = operator, target, results
         if type(results) is Blueprint and not (operator.is_factory or operator.written):
             self.only_output = results
         self.session.submit(Define(self.handle, tuple(template)))
 
     def run(self, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
-        operator, session = self._operator, self.session
-        result = self._build(self._results, values, args, kwargs)
+        operator, session = self.operator, self.session
+        result = self._build(self.results, values, args, kwargs)
         if operator.written_lists:
             self._count_writes(args, kwargs)
         session.submit(tuple(values))
-        if operator.is_factory:
-            births.note(values[-1])
-        elif operator.mixes_into_self:
-            births.note_write(session, values[1])
-        elif operator.is_large:
-            session.flush()
+        self.after(values)
         return result
+
+    def after(self, command: Sequence[Any]) -> None:
+        if self.operator.is_factory:
+            births.note(command[-1])
+        elif self.operator.mixes_into_self:
+            births.note_write(self.session, command[1])
+        elif self.operator.is_large:
+            self.session.flush()
 
     def _count_writes(self, args: Arguments, kwargs: dict[str, Any]) -> None:
         """Torch leaves it to the kernel to give new versions to a list of tensors."""
-        for key in self._operator.written_lists:
+        for key in self.operator.written_lists:
             internals.increment_versions(argument(key, args, kwargs))
 
     def _build(self, node: Any, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -91,7 +93,6 @@ class AskingPlan(Plan):
         With `predicted`, the wait is only for that lesson, so it is no place to raise an error.
         """
         super().__init__(operator, template, target, None)
-        self._target = target
         self._written = template.written
         self._on_result = on_result
         self._predicted = predicted
@@ -106,7 +107,7 @@ class AskingPlan(Plan):
         if type(ticket.value) in (float, int, bool):
             return ticket.value
         written = tensors_in([argument(key, args, kwargs) for key in self._written])
-        reply = Reply(self._target, ticket, written)
+        reply = Reply(self.target, ticket, written)
         result = reply.read()
         self._count_writes(args, kwargs)
         if self._on_result:

@@ -1,12 +1,13 @@
 """Predicts the metadata of an op's results, so that the client need not wait for them.
 
-In order of preference: a rule, a rehearsal, fake tensors. Whatever these cannot predict, and
-whatever they think is a mistake, is put to the worker, so every error is the device's own.
+In order of preference: a rule, a rehearsal, meta or fake tensors. What these cannot predict, and
+what they think is a mistake, is put to the worker, so every error is the device's own.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from .. import internals
 from ..protocol.internals import tree_map
 from ..protocol.tensors import Layout, has_parts, layout_of, set_lazy_bits, tensors_in
 from ..tensors.targets import TYPE, Target
-from . import backstage, rehearsal, shape_rules, tables
+from . import backstage, pointwise, rehearsal, shape_rules, tables
 from .operators import Operator
 
 
@@ -53,6 +54,11 @@ def predict(
 ) -> tuple[Any, bool]:
     """The results, and whether they are beyond doubt on this worker. Or raises AskWorker."""
     tensors = tensors_in([args, list(kwargs.values())])
+    is_plain = operator.is_pointwise and not (
+        kwargs or operator.autocast or any(map(has_parts, tensors))
+    )
+    if is_plain and (layout := pointwise.recall(operator, args)):
+        return Output(layout), True
     if operator.always_waits or kwargs.get("layout") not in (None, torch.strided):
         raise AskWorker(learn=False)
     learn = operator.learnable and not _has_data_dependent_shape(operator, args, kwargs)
@@ -63,11 +69,13 @@ def predict(
     if _may_resize(operator, args):
         raise AskWorker(learn=learn)
     try:
-        result, is_faked = backstage.run(partial(_outputs, operator, target, args, kwargs))
+        result, is_faked = _outputs(operator, target, args, kwargs)
     except internals.DATA_DEPENDENT:
         raise AskWorker(learn=False) from None
     except Exception:
         raise AskWorker(learn=learn) from None
+    if is_plain and not is_faked and type(result) is Output:
+        pointwise.remember(operator, args, result.layout)
     if "backward" in operator.base and type(mask := args[-1]) is list and type(result) is tuple:
         if len(mask) == len(result) and all(type(wanted) is bool for wanted in mask):
             result = tuple(x if wanted else None for x, wanted in zip(result, mask, strict=True))
@@ -128,12 +136,16 @@ def _outputs(
     operator: Operator, target: Target, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, bool]:
     """Also says whether it took fake tensors."""
+    run = backstage.run if operator.is_large else backstage.run_brief  # A graph takes fakes.
     try:
-        return outputs_of(_without_fakes(operator, target, args, kwargs)), False
+        return run(lambda: outputs_of(_without_fakes(operator, target, args, kwargs))), False
     except rehearsal.Unrehearsable:
+        if tables.FAKED_WELL_ON_CPU.match(operator.base) and not operator.is_out_variant:
+            with contextlib.suppress(Exception):  # Fake tensors have the last word.
+                return backstage.run(lambda: outputs_of(_on_meta(operator.op, args, kwargs))), True
         # Fake convolutions ask the client's own cuDNN, which it may not have.
         kind = "cpu" if operator.base.startswith("convolution") else target.device.type
-        return outputs_of(with_fakes(operator.op, kind, args, kwargs)), True
+        return backstage.run(lambda: outputs_of(with_fakes(operator.op, kind, args, kwargs))), True
 
 
 def _without_fakes(
@@ -158,6 +170,24 @@ def _without_fakes(
     return rehearsal.rehearse(operator, target, args, kwargs)
 
 
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    dtype, shape, strides, conj, neg = layout_of(tensor)
+    return set_lazy_bits(shape_rules.blank(shape, dtype, strides), conj, neg)
+
+
+def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Quicker than fake tensors, which also take seconds to import the compiler."""
+
+    def meta(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return list(map(meta, value))
+        if isinstance(value, torch.device):
+            return torch.device("meta")
+        return _meta_like(value) if isinstance(value, torch.Tensor) else value
+
+    return op(*meta(args), **{name: meta(value) for name, value in kwargs.items()})
+
+
 @cache
 def _fake_mode() -> Any:
     mode = internals.FakeTensorMode(allow_fallback_kernels=False)
@@ -178,8 +208,7 @@ def with_fakes(
 
     def fake(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            dtype, shape, strides, conj, neg = layout_of(value)
-            meta = set_lazy_bits(shape_rules.blank(shape, dtype, strides), conj, neg)
+            meta = _meta_like(value)
             fakes.append(internals.FakeTensor(mode, meta, value.device if value.is_cpu else device))
             return fakes[-1]
         if isinstance(value, torch.device) and value.type == TYPE.name:

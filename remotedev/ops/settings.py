@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..native.choice import compiled
 from ..protocol import settings
 from ..session.session import Session
 from ..tensors import targets
@@ -52,8 +53,31 @@ def follow() -> None:
             for session in targets.open_sessions():
                 session.submit(FollowSettings(changed))
             _seen.clear()
+            look_again()
             state.sent = changed
         state.basic = tuple(getter() for getter in _getters(("basic",)))
+
+
+def follow_all() -> None:
+    """Before Python runs on a worker. The compiled core sees at a glance that nothing changed."""
+    if not (native := compiled()) or native.notice_settings():
+        try:
+            follow()
+        except BaseException:
+            look_again()
+            raise
+
+
+def look_again() -> None:
+    """Have the compiled core call `follow_for_core` before its next op."""
+    if native := compiled():
+        native.forget_settings()
+
+
+def follow_for_core(has_groups: bool) -> None:
+    follow()
+    if has_groups:
+        check(("matmul",))
 
 
 def introduce(session: Session) -> None:

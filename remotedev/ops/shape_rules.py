@@ -55,6 +55,27 @@ def _native_layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, _: f
     return blank(x.shape, x.dtype), statistic, statistic
 
 
+def _batch_norm_with_update(x: Tensor, *rest: Any) -> Any:
+    """Fake tensors would ask this machine's cuDNN for the size of its workspace."""
+    given = [part for part in rest[:4] if part is not None]
+    if not _is_plain(x) or x.dim() < 2 or any(part.shape != x.shape[1:2] for part in given):
+        return None
+    if x.dtype is torch.float64 or any(part.dtype is not torch.float32 for part in given):
+        return None
+    statistic = blank(x.shape[1:2], torch.float32)
+    return like(x), statistic, statistic, blank((0,), torch.uint8)
+
+
+def _batch_norm_backward(_: Tensor, x: Tensor, weight: Any, *__: Any) -> Any:
+    return (like(x), like(weight), like(weight)) if _is_plain(x) and weight is not None else None
+
+
+def _fused_rms_norm(x: Tensor, shape: list[int], *_: Any) -> Any:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    rstd = blank((*x.shape[: -len(shape)], *[1] * len(shape)), wide)
+    return (like(x), rstd) if x.is_contiguous() else None
+
+
 def _multilabel_margin_loss(x: Tensor, labels: Tensor, _: int) -> Any:
     """Fake tensors give an unbatched input's unreduced loss a batch dimension."""
     if x.dim() > 1 or labels.shape != x.shape or not x.numel():
@@ -71,6 +92,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "aten::native_dropout": _native_dropout,
     "aten::embedding": _embedding,
     "aten::native_layer_norm": _native_layer_norm,
+    "aten::_batch_norm_with_update": _batch_norm_with_update,
+    "aten::batch_norm_backward": _batch_norm_backward,
+    "aten::_fused_rms_norm": _fused_rms_norm,
     "aten::multilabel_margin_loss_forward": _multilabel_margin_loss,
     "aten::zero_": lambda x: x,
     "aten::fill_.Scalar": lambda x, _: x,

@@ -55,9 +55,10 @@ OVERWRITING = frozenset(
 
 # As with CUDA, these accept CPU tensors of any shape for some argument.
 INDEXING = "index.Tensor index.Tensor_out index_put index_put_ _index_put_impl_".split()
-TAKING_HOST_TENSORS = re.compile(
-    r"_?ctc_loss|_foreach_addc|_use_cudnn_ctc|_cudnn_ctc|_nested_|_test"
-)
+TAKING_HOST_TENSORS = re.compile(r"_?ctc_loss|_foreach_addc|_cudnn_ctc|_nested_|_test")
+
+# The answer is no: torch's own kernel is then streamed.
+ASKING_OF_LIBRARIES = re.compile(r"_use_\w+_ctc_loss")
 
 # Positions of results that only the backward op reads. Their shapes vary by device.
 OPAQUE_OUTPUTS = {
@@ -69,6 +70,7 @@ OPAQUE_OUTPUTS = {
     "_batch_norm_no_update": (1, 2, 3),
     "native_layer_norm": (1, 2),
     "native_group_norm": (1, 2),
+    "_fused_rms_norm": (1,),
     "log_sigmoid_forward": (1,),
     "_embedding_bag": (1, 2, 3),
     "_embedding_bag_forward_only": (1, 2, 3),

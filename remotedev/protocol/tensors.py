@@ -1,6 +1,7 @@
 """How a tensor is named and described on the wire."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ def extent(layout: Layout) -> int:
     dtype, shape, strides = layout[:3]
     if 0 in shape:
         return 0
-    return (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))) * dtype.itemsize
+    return (1 + sum(map(operator.mul, shape, strides)) - sum(strides)) * dtype.itemsize
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -86,9 +87,13 @@ def without_overlap(layout: Layout) -> Layout:
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
-    if isinstance(values, (list, tuple)):
-        return [tensor for value in values for tensor in tensors_in(value)]
-    return [values] if isinstance(values, torch.Tensor) else []
+    found = []
+    for value in values if isinstance(values, (list, tuple)) else [values]:
+        if isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
 
 
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:

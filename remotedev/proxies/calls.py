@@ -1,6 +1,5 @@
 """One Python call on a worker: a command, a reply, and bringing its side effects back."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -52,16 +51,7 @@ def call(
     """Call a function, or the worker's own function of that name."""
     target, session = packer.target, packer.target.session
     session.check()
-    wire_function: int | str
-    if isinstance(function, str):
-        wire_function = function
-    else:
-        data = packer.pack(
-            function, f"the function {getattr(function, '__name__', function)!r:.80}"
-        )
-        wire_function = packer.once(
-            data if len(data) < 4096 else hashlib.sha256(data).digest(), lambda: data
-        )
+    wire_function = function if isinstance(function, str) else packer.function(function)
     arguments = packer.pack((tuple(args), kwargs), "an argument")
     if packer.companions:
         packer.pack(packer.companions[:], "a module")
@@ -79,7 +69,7 @@ def call(
         watch_arguments=watch and not keep_result,
         keep_result=keep_result,
     )
-    settings.follow()
+    settings.follow_all()
     try:
         ticket = session.wait(session.request(request))
     except BaseException:

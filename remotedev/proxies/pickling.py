@@ -1,5 +1,6 @@
 """Pickles a call. Tensors, proxies and code objects go beside the pickle, as attachments."""
 
+import hashlib
 import importlib
 import io
 import marshal
@@ -26,7 +27,7 @@ from ..tensors import targets
 from ..tensors.storage import address_of, session_of
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import AddSources, HasPackage, Keep
-from . import own_code
+from . import own_code, unchanged
 
 
 class Proxies(NamedTuple):
@@ -36,6 +37,7 @@ class Proxies(NamedTuple):
     makers: dict[str, Callable[..., Any]]  # Make one from a reply, by its tag there.
 
 
+_PICKLED_PER_WORKER = 64
 _KEPT_PER_WORKER = 1024
 _KEPT_BYTES_PER_WORKER = 64 << 20
 # cloudpickle's list of modules to pickle by value is global, so ours are on it only briefly.
@@ -60,10 +62,22 @@ class _Kept:
         session.submit(Keep(self.handle, data))
 
 
+class _Pickled(NamedTuple):
+    """A packer just after it had packed a function."""
+
+    parts: list[Any]  # Alive, so that their ids are not reused.
+    memo: dict[int, Any]
+    globals_ref: dict[int, Any]
+    attachments: list[Any]
+    inputs: list[Any]
+    kept: list[Any]
+
+
 class _Sent:
     def __init__(self) -> None:
         self.kept: OrderedDict[Hashable, _Kept] = OrderedDict()
         self.size = 0
+        self.pickled: dict[Any, _Pickled] = {}
         self.packages: dict[str, bool] = {}
 
 
@@ -84,6 +98,9 @@ def role_of(tensor: Tensor) -> int:
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    memo: Any
+    globals_ref: dict[int, Any]
+
     def __init__(
         self, proxies: Proxies, target: Target, place: Callable[[Tensor], Target | None]
     ) -> None:
@@ -122,6 +139,29 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._buffer.seek(0)
         self._buffer.truncate()
         return data
+
+    def function(self, function: Any) -> int:
+        """The handle of its pickle. It must be the first thing that this packs."""
+        parts, pickled = unchanged.parts_of(function), self._sent.pickled
+        key = parts and (len(sys.modules), *map(id, parts))
+        if earlier := pickled.get(key):
+            # The arguments' pickle goes on from this one, so they share what they both hold.
+            self.memo, self.globals_ref = earlier.memo, dict(earlier.globals_ref)
+            self.attachments += earlier.attachments
+            self.inputs += earlier.inputs
+            self.keep_alive += earlier.kept
+            return int(earlier.kept[-1].handle)
+        name = f"the function {getattr(function, '__name__', function)!r:.80}"
+        data = self.pack(function, name)
+        handle = self.once(
+            data if len(data) < 4096 else hashlib.sha256(data).digest(), lambda: data
+        )
+        if parts and len(data) < 1 << 16:
+            if len(pickled) >= _PICKLED_PER_WORKER:
+                pickled.clear()
+            lists = self.attachments[:], self.inputs[:], self.keep_alive[:]
+            pickled[key] = _Pickled(parts, self.memo.copy(), dict(self.globals_ref), *lists)
+        return handle
 
     def once(self, key: Hashable, make: Callable[[], bytes]) -> int:
         """The handle of some bytes, which are sent only if the worker does not have them."""

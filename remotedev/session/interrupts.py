@@ -1,6 +1,7 @@
 """Holds signal handlers back for the microseconds in which a half-done change must not be seen."""
 
 import _signal  # type: ignore[import-not-found]  # The public wrappers cost five times as much.
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ T = TypeVar("T")
 # Ctrl-C, and the signals with which timers and job schedulers ask for a checkpoint.
 _NAMES = "INT", "TERM", "HUP", "ALRM", "USR1", "USR2"
 _SIGNALS = [getattr(_signal, f"SIG{name}") for name in _NAMES]
+_get, _set = _signal.getsignal, _signal.signal
 
 
 class _Holder:
@@ -33,16 +35,16 @@ def uninterrupted(action: Callable[..., T], *arguments: Any) -> T:
     if threading.get_ident() != threading.main_thread().ident:
         return action(*arguments)
     holder = _Holder()
+    handlers = holder.handlers
     try:
-        for number in _SIGNALS:
-            if callable(handler := _signal.getsignal(number)):
-                holder.handlers[number] = handler
-                _signal.signal(number, holder)
+        for number in itertools.compress(_SIGNALS, map(callable, map(_get, _SIGNALS))):
+            handlers[number] = _get(number)
+            _set(number, holder)
         return action(*arguments)
     finally:
         holder.holding = False
-        for number, handler in holder.handlers.items():
-            if _signal.getsignal(number) is holder:
-                _signal.signal(number, handler)
+        for number in handlers:
+            if _get(number) is holder:
+                _set(number, handlers[number])
         for number, frame in holder.caught:
             holder(number, frame)

@@ -22,7 +22,16 @@ class Lease(weakref.ref[Any]):
     owner: Any
 
 
-live: dict[int, Lease] = {}
+class Tenancy:
+    """Stands for the leases that the compiled core keeps, and ends, by itself."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+
+live: dict[int, Lease | Tenancy] = {}
 
 
 def _require_room(_: None) -> int:

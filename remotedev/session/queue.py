@@ -8,7 +8,7 @@ from typing import Any
 from ..links.doorbell import Doorbell
 from ..protocol.framing import encode
 from ..wire.frames import Buffer, Kind
-from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Command, Op, Request
+from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Command, Op
 from . import waits
 from .connection import POLL_SECONDS, Connection
 from .leases import Lease, live
@@ -18,10 +18,11 @@ _BATCH_BYTES = 1 << 18
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_REST = 50
 _REST_SECONDS = 0.25
+_READY = frozenset({tuple, int})  # Ops, and the frees of the compiled core.
 
 
 def _count_ops(items: list[Any]) -> int:
-    return sum([type(item) is tuple or item.is_op for item in items])
+    return sum([type(item) is tuple or (type(item) is not int and item.is_op) for item in items])
 
 
 class Queue:
@@ -30,13 +31,13 @@ class Queue:
     ) -> None:
         """`wake` rings when the connection has a backlog. `after_op` makes every op wait."""
         # Appending needs no lock. Commands and frees share it, so memory is freed in order.
-        self._items: list[Any] = []
-        self.append = self._items.append  # C code, so no interrupt can come before it.
+        self.items: list[Any] = []
+        self.append = self.items.append  # C code, so no interrupt can come before it.
         self.sent_commands = self.sent_ops = 0
         self._connection = connection
         self._channel = connection.channel
         self._after_op = after_op
-        self._flush_at = 1
+        self.flush_at = 1
         # Batches start small after a wait, so that the worker starts early, and then double.
         self._first_batch, self._largest_batch = self._channel.link.batch_sizes
         self._batch_size = self._first_batch
@@ -52,9 +53,9 @@ class Queue:
         """
         if data is not None:
             return self._submit_with(command, data)
-        items = self._items
+        items = self.items
         items.append(command)
-        if len(items) >= self._flush_at:
+        if len(items) >= self.flush_at:
             if type(command) is tuple:
                 self.spill()
             elif self._connection.ended:
@@ -75,14 +76,14 @@ class Queue:
             self._after_op()
 
     def spill(self) -> None:
-        """Called when the queue reaches `_flush_at`, which is also how rare states get noticed."""
+        """Called when the queue reaches `flush_at`, which is also how rare states get noticed."""
         self._check()
         if self._after_op:
             return self._after_op()
         if self._resting:
             self._resting = False
             self._wake.ring()
-        if len(self._items) >= self._batch_size:
+        if len(self.items) >= self._batch_size:
             self._flush_when_room()
             self._batch_size = min(2 * self._batch_size, self._largest_batch)
         self._set_flush_at(self._batch_size)
@@ -94,20 +95,20 @@ class Queue:
     def position(self) -> int:
         """How many commands have been queued, ever."""
         with self._channel.writing.lock:
-            return self.sent_commands + len(self._items)
+            return self.sent_commands + len(self.items)
 
     def ops(self) -> int:
         with self._channel.writing.lock:
-            return self.sent_ops + _count_ops(self._items[:])
+            return self.sent_ops + _count_ops(self.items[:])
 
     def _set_flush_at(self, count: int) -> None:
-        self._flush_at = 1 if self._after_op or self._resting else count
+        self.flush_at = 1 if self._after_op or self._resting else count
         if self._connection.ended:
-            self._flush_at = 0
+            self.flush_at = 0
 
     def stop(self) -> None:
         """The connection has ended."""
-        self._flush_at = 0
+        self.flush_at = 0
         self._wake.ring()
 
     def _check(self) -> None:
@@ -116,8 +117,8 @@ class Queue:
             self._connection.check()
 
     def _discard(self) -> None:
-        taken = self._items[:]
-        del self._items[: len(taken)]
+        taken = self.items[:]
+        del self.items[: len(taken)]
         for item in taken:
             if type(item) is Lease:
                 live.pop(item.handle, None)
@@ -141,29 +142,29 @@ class Queue:
             self._wake.ring()
 
     def _send_batch(self, last: Op | None, blob: Buffer) -> None:
-        taken: list[Op | Lease | Command | Request[Any]] = self._items[:]
-        batch: list[Any] = [
-            item if type(item) is tuple else item.handle if type(item) is Lease else item.packed()  # type: ignore[union-attr]
-            for item in taken
-        ]
+        batch, leases, others = self.items[:], [], 0
+        kinds = list(map(type, batch))
+        for index in [index for index, kind in enumerate(kinds) if kind not in _READY]:
+            if type(item := batch[index]) is Lease:
+                leases.append(item.handle)
+                batch[index] = item.handle
+            else:
+                others += item.is_op
+                batch[index] = item.packed()
         if last:
             batch.append(last)
         if batch:
             meta = pickle.dumps(batch, 5)
             frame = encode(Kind.BATCH, meta, blob)
-            del self._items[: len(taken)]
+            del self.items[: len(kinds)]
             self._channel.outbox.append(frame)
             self.sent_commands += len(batch)
             self._sent_bytes += len(meta) + len(blob)
             self._queued_bytes = 0
         self._channel.write()
-        ops = 1 if last else 0
-        for item in taken:
-            if type(item) is Lease:
-                live.pop(item.handle, None)
-            elif type(item) is tuple or item.is_op:  # type: ignore[union-attr]
-                ops += 1
-        self.sent_ops += ops
+        for handle in leases:
+            live.pop(handle, None)
+        self.sent_ops += kinds.count(tuple) + others + bool(last)
 
     def _write_backlog(self) -> None:
         self._channel.link.wait_writable(POLL_SECONDS)
@@ -178,7 +179,7 @@ class Queue:
                 self._write_backlog()
                 continue
             self._wake.wait(_REST_SECONDS if self._resting else _TICK_SECONDS)
-            now = self.sent_commands, len(self._items)
+            now = self.sent_commands, len(self.items)
             age = age + 1 if now[1] and now[0] == seen[0] else 0
             # Without room the queue is left to fill, which is what makes the program wait.
             if now[1] and (now == seen or age > 4 or self._resting) and self._has_room():

@@ -29,7 +29,7 @@ from . import handshake, reports, waits
 from .connection import Connection, Ticket
 from .interrupts import uninterrupted
 from .journal import Journal, Undo
-from .leases import lease, live, next_handle
+from .leases import Lease, lease, live, next_handle
 from .queue import Queue
 
 T = TypeVar("T")
@@ -66,6 +66,7 @@ class Session:
         self.flush = self._queue.flush
         self.pace = self._queue.spill  # Waits if the worker is too far behind, as an op does.
         self.release = self._queue.append  # The callback of this session's leases.
+        self.lane = self._queue, self._queue.items  # The compiled core's `submit`.
         self.facts = handshake.start_worker(self._connection, threads, timeout, heartbeat)
         self._connection.start_listening()
         self._queue.sender.start()
@@ -90,7 +91,7 @@ class Session:
 
     def _find_ticket(self, handle: int) -> Ticket | None:
         entry = live.get(handle)
-        ticket = entry() if entry and entry.owner is self else None
+        ticket = entry() if type(entry) is Lease and entry.owner is self else None
         return ticket if isinstance(ticket, Ticket) else None
 
     def wait(self, ticket: Ticket, *, counted: bool = True) -> Ticket:

@@ -98,9 +98,9 @@ class Reply(Decoder):
     def _storage(self, index: int, handle: int | None, nbytes: int, device: str) -> Any:
         session = self.target.session
         entry = live.get(handle) if handle else None
-        known = entry() if entry and getattr(entry.owner, "session", None) is session else None
-        if entry and known is not None:
-            return entry.owner, storage.with_size(known, nbytes)
+        if handle and entry and getattr(entry.owner, "session", None) is session:
+            if (known := storage.storage_at(handle, entry)) is not None:
+                return entry.owner, storage.with_size(known, nbytes)
         target = self.target
         if device != self._device:
             target = targets.target_for(session, torch.device(device))

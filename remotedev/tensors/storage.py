@@ -7,7 +7,7 @@ import torch
 
 from .. import internals
 from ..errors import RemoteError
-from ..native.choice import core
+from ..native.choice import compiled, core
 from ..protocol.internals import aten
 from ..protocol.tensors import (
     HANDLE_MASK,
@@ -18,7 +18,7 @@ from ..protocol.tensors import (
     is_wrapper,
     set_lazy_bits,
 )
-from ..session.leases import Lease, live, next_handle
+from ..session.leases import Lease, Tenancy, live, next_handle
 from ..session.session import Session
 from .targets import Target
 
@@ -26,7 +26,7 @@ from .targets import Target
 class Blueprint:
     """Makes tensors of one layout on one device, each with a storage of its own."""
 
-    __slots__ = ("at", "target")
+    __slots__ = ("at", "layout", "target")
 
     def __init__(self, target: Target, layout: Layout) -> None:
         if extent(layout) >= HANDLE_STEP:
@@ -34,7 +34,7 @@ class Blueprint:
                 f"{target} is out of memory: tried to allocate {extent(layout):,} bytes, "
                 "and a remote tensor must be under 1 TiB"
             )
-        self.target = target
+        self.target, self.layout = target, layout
         self.at = core().maker(target.index, layout)
 
     def make(self, handles: list[Any]) -> torch.Tensor:
@@ -73,6 +73,13 @@ def session_of(tensor: torch.Tensor) -> Session | None:
         return None
     entry = live.get(address_of(dense_parts(tensor)[0]) & HANDLE_MASK)
     return entry.owner.session if entry else None
+
+
+def storage_at(handle: int, entry: Lease | Tenancy) -> Any:
+    """None once it has died."""
+    if isinstance(entry, Lease):
+        return entry()
+    return (native := compiled()) and native.storage_at(handle)
 
 
 def bytes_layout(nbytes: int) -> Layout:

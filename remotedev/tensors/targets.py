@@ -92,7 +92,8 @@ def _unused_index(identity: tuple[str, torch.device]) -> int:
     for index in range(len(promised), MAX_DEVICES):
         if index not in table:
             return index
-    holding = {entry.owner for entry in list(leases.live.values()) if entry() is not None}
+    entries = list(leases.live.values())
+    holding = {e.owner for e in entries if type(e) is not leases.Lease or e() is not None}
     for target in known()[len(promised) :]:
         if not (target.is_open or target.names or target in holding):
             return target.index
@@ -134,6 +135,8 @@ def index_of(device: Any = None) -> int:
 
 
 def resolve(device: Any = None) -> Target:
+    if type(device) is int and device in table:
+        return table[device]
     index = index_of(device)
     if index not in table:
         lineup.open(index)

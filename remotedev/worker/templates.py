@@ -26,8 +26,10 @@ from ..protocol.tensors import (
 from ..wire.messages import Op
 from .failures import Effects
 from .store import Opaque, Store, alias, interned
+from .unrolling import unrolled
 
 Getter = Callable[[Op], Any]
+_CALLS_BEFORE_UNROLLING = 3
 
 
 def flattened(value: Any) -> list[Any]:
@@ -69,6 +71,7 @@ class Runner:
         ]
         # An ATen op aliases the same way on every call, so one check clears it for good.
         self._may_alias = True
+        self._calls = 0
         self._may_resize = bool(template.written)
         self._is_aten = str(template.op).startswith("aten::")
 
@@ -120,6 +123,9 @@ class Runner:
             result = self._call_and_compare(args, kwargs)
         else:
             result = self.function(*args, **kwargs) if kwargs else self.function(*args)
+        self._calls += 1
+        if self._calls == _CALLS_BEFORE_UNROLLING and not (self._may_alias and self._outputs):
+            self._unroll(type(result) is Tensor or not self._outputs)
         if not self._outputs:
             return
         results = [result] if type(result) is Tensor else flattened(result)
@@ -136,7 +142,13 @@ class Runner:
             ):
                 self._table[command[position]] = layout, tensor
             else:
-                self._table[command[position]] = self._conform(tensor, layout, opaque)
+                self._table[command[position]] = _conform(tensor, layout, opaque)
+
+    def _unroll(self, is_one_tensor: bool) -> None:
+        """The checks that one call settles for good are behind it."""
+        names = {"function": self.function, "conform": _conform, "flattened": flattened}
+        if flat := unrolled(self.template, self._store, is_one_tensor, **names):
+            vars(self)["run"] = flat
 
     def _call_and_compare(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Refuse an op that resizes an argument, which the client would not see."""
@@ -148,7 +160,7 @@ class Runner:
             got, expected = (f"an argument of {list(x.shape)}" for x in resized[0])
             for tensor, old in resized:
                 tensor.data = old
-            raise RuntimeError(self._mismatch(got, expected))
+            raise RuntimeError(_mismatch(got, expected))
         self._may_resize = False
         return result
 
@@ -163,31 +175,13 @@ class Runner:
             if isinstance(value, torch.Tensor) and value.layout is torch.strided
         }
         clean = self._is_aten
-        for index, *_ in self._outputs:
+        for index, _, _, opaque in self._outputs:
             if (tensor := results[index]) is not None:
                 if tensor.layout is not torch.strided:
-                    raise RuntimeError(self._mismatch(f"a {tensor.layout} tensor", "a dense one"))
+                    raise RuntimeError(_mismatch(f"a {tensor.layout} tensor", "a dense one"))
                 results[index] = _on_its_own(tensor, taken)
-            clean = clean and tensor is not None and results[index] is tensor
+            clean = clean and (opaque if tensor is None else results[index] is tensor)
         self._may_alias = not clean
-
-    def _conform(self, tensor: Any, layout: Layout, opaque: bool) -> tuple[Layout, Any]:
-        dtype, shape, strides = layout[:3]
-        if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
-            if opaque:
-                return Opaque((layout, tensor))
-            got = None if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
-            raise RuntimeError(self._mismatch(got, f"{dtype} {list(shape)}"))
-        if all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
-            return layout, tensor.as_strided(shape, strides)
-        copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
-        return layout, copy.copy_(tensor)
-
-    def _mismatch(self, got: object, expected: str) -> str:
-        return (
-            f"the op returned {got} where remotedev predicted {expected}. Use the same torch "
-            "version at both ends, or call the op inside dev.run(), and please report this."
-        )
 
     def effects(self, command: Op) -> Effects:
         reads, writes, replaces = [], [], []
@@ -201,6 +195,26 @@ class Runner:
                 reads.append(handle)
         creates = [(command[position], layout) for _, position, layout, _ in self._outputs]
         return Effects(reads, writes, replaces, creates, self.device)
+
+
+def _conform(tensor: Any, layout: Layout, opaque: bool) -> tuple[Layout, Any]:
+    dtype, shape, strides = layout[:3]
+    if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
+        if opaque:
+            return Opaque((layout, tensor))
+        got = None if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+        raise RuntimeError(_mismatch(got, f"{dtype} {list(shape)}"))
+    if all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
+        return layout, tensor.as_strided(shape, strides)
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
+    return layout, copy.copy_(tensor)
+
+
+def _mismatch(got: object, expected: str) -> str:
+    return (
+        f"the op returned {got} where remotedev predicted {expected}. Use the same torch "
+        "version at both ends, or call the op inside dev.run(), and please report this."
+    )
 
 
 def _autocasting(

@@ -41,7 +41,7 @@ def test_a_spec_with_no_device_means_every_gpu_and_the_answers_are_theirs(tmp_pa
         def facts():
             cuda = torch.cuda
             names = cuda.get_device_name(1), cuda.get_device_capability(1), cuda.device_count()
-            return *names, torch.version.cuda, torch.backends.cudnn.version(), cuda.mem_get_info()[1]
+            return names, torch.version.cuda, torch.backends.cudnn.version(), cuda.mem_get_info()[1]
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         dev = remotedev.RemoteDevice("cuda:1")
         assert facts() == dev.run(facts) and torch.cuda.device_count() == 2

@@ -25,7 +25,7 @@ from ..samples import (
     samples_of,
     tracked,
 )
-from ..support import assert_same, counting
+from ..support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -162,13 +162,12 @@ def compare(program, inputs, dev, limit, may_accept_more=False):
                 dev.synchronize()
             assert not isinstance(refusal.value, WorkerLost)
             continue
-        for _ in range(2):  # The first call of a kind may wait, and the next follows its lesson.
-            with counting(dev) as grown:
-                our_facts, our_values = program(sample, dev)
+        # The first call of a kind may wait, and the next follows its lesson. By the fifth, the
+        # compiled core serves it here and an unrolled function there.
+        for _ in range(2 if compared else 5):
+            our_facts, our_values = program(sample, dev)
             assert_same(our_values, values, **CLOSE)
             assert our_facts == facts
-            if grown["round_trips"] <= len(dense(values)):
-                break
         if (compared := compared + 1) == limit:
             break
     return compared

@@ -198,3 +198,26 @@ def test_bytecode_is_refused_across_python_versions(dev, monkeypatch):
     with pytest.raises(RemoteError, match=r"Python 3.99.0 cannot load"):
         dev.run(lambda: 1)
     assert dev.run(time.sleep, 0) is None
+
+
+def test_an_unchanged_function_is_not_pickled_again_and_a_changed_one_is(dev, monkeypatch):
+    from remotedev.proxies.pickling import Packer
+
+    packed, pack = [], Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *args: packed.append(args[2]) or pack(*args))
+    scale, items = 2, [1]
+
+    def helper(x):
+        return x * scale
+
+    def call():
+        return dev.run(lambda x, f: (helper(x), f is helper), 5, helper)
+
+    assert call() == call() == (10, True)
+    packed.clear()
+    assert (call(), packed) == ((10, True), ["an argument"])
+    scale = 3
+    assert call() == (15, True)
+    for total in (1, 2):
+        assert dev.run(lambda: len(items)) == total
+        items.append(1)

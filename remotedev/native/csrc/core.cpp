@@ -1,11 +1,15 @@
 // The one translation unit, since each would spend seconds on torch's headers.
 // It holds no policy: whatever involves a worker is asked of Python. `compiled.py` loads it.
 
+#include <ATen/ThreadLocalState.h>
 #include <ATen/core/Tensor.h>
+
+#include <thread>
 
 #include "generator.h"
 #include "guard.h"
 #include "hooks.h"
+#include "kernels.h"
 #include "memory.h"
 #include "profiler.h"
 #include "services.h"
@@ -50,6 +54,7 @@ void install_as_cuda() {
 }
 
 void set_devices(int count, int default_index) {
+  ++remotedev::generation;
   remotedev::device_count = count;
   remotedev::default_index = static_cast<c10::DeviceIndex>(default_index);
 }
@@ -65,19 +70,22 @@ int dtype_code(const c10::TensorImpl* tensor) {
   return c10::isQIntType(type) ? -1 : static_cast<int>(type);
 }
 
-// `description` holds the device index, dtype code, bytes, rank, sizes and strides.
 PyObject* make_tensor(const int64_t* description, void* address) {
-  const c10::Device device(remotedev::device_type, static_cast<c10::DeviceIndex>(description[0]));
-  const auto dtype = c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(description[1]));
-  const auto rank = static_cast<size_t>(description[3]);
-  c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(description[2]),
-                       c10::DataPtr(address, device), &remotedev::device_allocator(),
-                       /*resizable=*/true);
-  const at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(remotedev::dense_key), dtype);
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
-      c10::IntArrayRef(description + 4, rank), c10::IntArrayRef(description + 4 + rank, rank));
-  return THPVariable_Wrap(tensor);
+  return THPVariable_Wrap(remotedev::tensor_from(description, address, nullptr, nullptr));
+}
+
+// A list that holds a tensor over the fast path's storage of this handle, if that is alive.
+PyObject* tensors_at(int64_t handle) {
+  using namespace remotedev;
+  PyObject* found = PyList_New(0);
+  const auto entry = storages_by_handle().find(handle);
+  if (auto storage = entry == storages_by_handle().end() ? nullptr : entry->second.lock()) {
+    const auto tensor = at::detail::make_tensor_base<c10::TensorImpl>(
+        c10::Storage(std::move(storage)), c10::DispatchKeySet(dense_key),
+        caffe2::TypeMeta::Make<uint8_t>());
+    PyList_Append(found, Ref(THPVariable_Wrap(tensor)).get());
+  }
+  return found;
 }
 
 void set_nbytes(c10::StorageImpl* storage, size_t nbytes) { storage->set_nbytes(nbytes); }
@@ -88,6 +96,79 @@ PyObject* wrap_default_generator(int index) {
 
 int64_t generator_handle(const c10::GeneratorImpl* generator) {
   return static_cast<const remotedev::Generator*>(generator)->handle();
+}
+
+void share(PyObject* objects) {
+  Py_IncRef(objects);
+  const auto item = [objects](int index) { return PyTuple_GetItem(objects, index); };
+  remotedev::shared = {item(0), item(1), item(2), item(3), item(4)};
+}
+
+void front_with_plans(const char* name, bool exact) {
+  using namespace remotedev;
+  auto kernel = std::make_unique<PlannedKernel>(exact);
+  register_kernel(name, dense_key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+}
+
+void front_with_casts(const char* name) {
+  using namespace remotedev;
+  register_kernel(name, c10::DispatchKey::AutocastPrivateUse1,
+                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>()));
+}
+
+void borrow_from_cpu(const char* name) {
+  using namespace remotedev;
+  register_kernel(name, dense_key, torch::CppFunction::makeFromBoxedFunction<&as_on_cpu>());
+}
+
+bool is_missing_plan(const char* name) {
+  return remotedev::Miss<remotedev::Plan>::of(name) != nullptr;
+}
+
+// The plan is refused unless both sides have made the same command of the call.
+void teach_plan(const char* name, PyObject* command, PyObject* objects, int64_t flags,
+                const int64_t* steps, size_t count) {
+  using namespace remotedev;
+  constexpr int equal = 2;
+  const auto item = [objects](int index) { return Ref::share(PyTuple_GetItem(objects, index)); };
+  const auto* miss = Miss<Plan>::of(name);
+  if (miss != nullptr &&
+      PyObject_RichCompareBool(miss->call->command(item(1)).get(), command, equal) == 1) {
+    Plan plan{item(0), item(1),
+              item(2), {item(3), item(4), item(5), item(6)},
+              flags,   {steps, steps + count}};
+    miss->memo.add(miss->call->key, std::make_shared<Plan>(std::move(plan)));
+  }
+}
+
+bool teach_casts(const char* name, const c10::ScalarType* dtypes, size_t count) {
+  using namespace remotedev;
+  const auto* miss = Miss<Casts>::of(name);
+  if (miss != nullptr) {
+    miss->memo.add(miss->call->key, std::make_shared<Casts>(dtypes, dtypes + count));
+  }
+  return miss != nullptr;
+}
+
+void forget_settings() { remotedev::settings.forget(); }
+
+bool notice_settings() { return remotedev::settings.notice(); }
+
+void start_rehearsing() { remotedev::is_rehearsing = true; }
+
+// Calls `job` with all of torch's state of this thread as a new thread has it, without gradients.
+PyObject* call_backstage(PyObject* job) {
+  static const auto* blank = [] {
+    at::ThreadLocalState* made = nullptr;
+    std::thread([&made] { made = new at::ThreadLocalState; }).join();
+    made->set_grad_mode(false);
+    return made;
+  }();
+  const at::ThreadLocalStateGuard guard(*blank);
+  const bool was_rehearsing = std::exchange(remotedev::is_rehearsing, true);
+  PyObject* result = PyObject_CallFunctionObjArgs(job, nullptr);
+  remotedev::is_rehearsing = was_rehearsing;
+  return result;
 }
 
 }  // extern "C"

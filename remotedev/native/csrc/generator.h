@@ -15,7 +15,8 @@ class Generator final : public c10::GeneratorImpl {
  public:
   // The token's storage owns the worker's generator. With none, this is the device's own.
   Generator(c10::DeviceIndex index, at::Tensor token)
-      : GeneratorImpl({device_type, index}, c10::DispatchKeySet(dense_key)), token_(std::move(token)) {}
+      : GeneratorImpl({device_type, index}, c10::DispatchKeySet(dense_key)),
+        token_(std::move(token)) {}
 
   static c10::intrusive_ptr<Generator> fresh(c10::DeviceIndex index) {
     index = or_current(index);

@@ -1,0 +1,201 @@
+// The fast path: kernels that repeat what Python did for an earlier call with the same key.
+#pragma once
+
+#include <torch/library.h>
+
+#include <vector>
+
+#include "calls.h"
+#include "settings.h"
+
+namespace remotedev {
+
+// Python's kernels are registered under keys that no tensor has, and get the calls that miss.
+constexpr auto kPythonDense = c10::DispatchKey::PrivateUse3;
+constexpr auto kPythonAutocast = c10::DispatchKey::PrivateUse2;
+
+// The call that a Python kernel is serving on this thread, which it may teach an answer to.
+template <class Answer>
+struct Miss {
+  static inline thread_local const Miss* current = nullptr;
+
+  const c10::OperatorHandle& op;
+  const Call* call;  // Null if it has no key.
+  Memo<Answer>& memo;
+
+  void hand_to(c10::DispatchKey key, torch::jit::Stack* stack) const {
+    const auto restore = [outer = std::exchange(current, this)](const void*) { current = outer; };
+    const std::unique_ptr<const void, decltype(restore)> restoring(this, restore);
+    op.callBoxedForDispatchKey(key, *stack);
+  }
+
+  static const Miss* of(const char* name) {
+    const bool is_open = current != nullptr && current->call != nullptr;
+    return is_open && c10::toString(current->op.operator_name()) == name ? current : nullptr;
+  }
+};
+
+// The numbers are those of `ops/fast_path.py`.
+enum Step : uint8_t { kArgument, kNew, kNothing, kInteger, kTensors, kCountWrites, kEnd };
+enum Flag : uint8_t { kHasGroups = 1, kAlwaysAfter = 2, kAfterIfNoted = 4 };
+
+struct Plan {
+  Ref owner, handle, after;
+  Lane lane;
+  int64_t flags;
+  std::vector<int64_t> steps;
+};
+
+inline thread_local bool is_rehearsing = false;
+
+class PlannedKernel final : public c10::OperatorKernel {
+ public:
+  explicit PlannedKernel(bool exact) : exact_(exact) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const Gil held;
+    const auto given = torch::jit::last(*stack, op.schema().arguments().size());
+    Call described;
+    const bool has_key = !is_rehearsing && described.describe(op.schema(), given, exact_);
+    const auto plan = has_key ? plans_.find(described.key) : nullptr;
+    if (plan == nullptr) {
+      return Miss<Plan>{op, has_key ? &described : nullptr, plans_}.hand_to(kPythonDense, stack);
+    }
+    settings.check((plan->flags & kHasGroups) != 0);
+    c10::SmallVector<c10::IValue, 4> results;
+    for (const int64_t* step = plan->steps.data(); *step != kEnd;) {
+      if (*step == kCountWrites) {
+        count_writes(given[static_cast<size_t>(step[1])]);
+        step += 2;
+      } else {
+        results.push_back(build(step, *plan, given, described));
+      }
+    }
+    submit(*plan, described);
+    torch::jit::drop(*stack, given.size());
+    std::move(results.begin(), results.end(), std::back_inserter(*stack));
+  }
+
+ private:
+  static c10::IValue build(const int64_t*& step, const Plan& plan, c10::ArrayRef<c10::IValue> given,
+                           Call& described) {
+    switch (*step++) {
+      case kArgument:
+        return given[static_cast<size_t>(*step++)];
+      case kInteger:
+        return *step++;
+      case kNew: {
+        const int64_t* description = std::exchange(step, step + 4 + 2 * step[3]);
+        described.values.push_back(call(shared.next_handle));
+        return new_tensor(description, plan.lane, described.values.back());
+      }
+      case kTensors: {
+        c10::List<at::Tensor> tensors;
+        for (int64_t left = *step++; left > 0; --left) {
+          tensors.push_back(build(step, plan, given, described).toTensor());
+        }
+        return tensors;
+      }
+      default:
+        return at::Tensor();
+    }
+  }
+
+  static void count_writes(const c10::IValue& tensors) {
+    for (const auto& item : tensors.toListRef()) {
+      if (!item.toTensor().is_inference()) {
+        item.toTensor().unsafeGetTensorImpl()->bump_version();
+      }
+    }
+  }
+
+  // As `Queue.submit`.
+  static void submit(const Plan& plan, const Call& described) {
+    static PyObject* const flush_at = PyUnicode_InternFromString("flush_at");
+    static PyObject* const spill = PyUnicode_InternFromString("spill");
+    const Ref command = described.command(plan.handle);
+    PyObject* queue = plan.lane.queue.get();
+    PyList_Append(plan.lane.items.get(), command.get());
+    const Ref limit = checked(PyObject_GetAttr(queue, flush_at));
+    if (PyList_Size(plan.lane.items.get()) >= PyLong_AsLongLong(limit.get())) {
+      call(checked(PyObject_GetAttr(queue, spill)).get());
+    }
+    if ((plan.flags & kAlwaysAfter) != 0 ||
+        ((plan.flags & kAfterIfNoted) != 0 && is_noted(described.values[0]))) {
+      call(plan.after.get(), command.get());
+    }
+  }
+
+  static bool is_noted(const Ref& address) {
+    const Ref handle = number(PyLong_AsLongLong(address.get()) & kHandleMask);
+    return PyDict_GetItem(shared.noted_births, handle.get()) != nullptr;
+  }
+
+  bool exact_;
+  Memo<Plan> plans_;
+};
+
+// The dtype for each tensor argument. With none, autocast stays on for the ops inside this one.
+using Casts = std::vector<c10::ScalarType>;
+
+class AutocastKernel final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    constexpr auto autocast = c10::DispatchKey::AutocastPrivateUse1;
+    const auto first = stack->end() - static_cast<std::ptrdiff_t>(op.schema().arguments().size());
+    std::shared_ptr<const Casts> casts;
+    {
+      const Gil held;
+      Call described;
+      Key& key = described.key;
+      key = {generation, static_cast<int64_t>(at::autocast::get_autocast_dtype(device_type))};
+      bool has_key = true;
+      std::for_each(first, stack->end(), [&](const c10::IValue& value) {
+        has_key = has_key && !value.isTensorList() && !value.isOptionalTensorList();
+        key.push_back(value.isNone() ? -1 : is_tensor(value) ? kind_of(value.toTensor()) : -2);
+      });
+      casts = has_key ? casts_.find(key) : nullptr;
+      if (casts == nullptr) {
+        return Miss<Casts>{op, has_key ? &described : nullptr, casts_}.hand_to(kPythonAutocast,
+                                                                               stack);
+      }
+    }
+    if (casts->empty()) {
+      return op.redispatchBoxed(keys.remove(autocast), stack);
+    }
+    const c10::impl::ExcludeDispatchKeyGuard once(autocast);
+    auto dtype = casts->begin();
+    std::for_each(first, stack->end(), [&](c10::IValue& value) {
+      if (is_tensor(value)) {
+        value = at::autocast::cached_cast(*dtype++, value.toTensor(), device_type);
+      }
+    });
+    op.callBoxed(stack);
+  }
+
+ private:
+  static bool is_tensor(const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() &&
+           !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+  }
+
+  static int64_t kind_of(const at::Tensor& tensor) {
+    const int place = tensor.device().type() == device_type ? tensor.device().index() + 1 : 0;
+    return int64_t{place} << 8 | static_cast<int64_t>(tensor.scalar_type());
+  }
+
+  Memo<Casts> casts_;
+};
+
+// For ops that only rearrange metadata.
+inline void as_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+inline void register_kernel(const char* name, c10::DispatchKey key, torch::CppFunction kernel) {
+  static auto* library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, "", 0);
+  library->impl(name, torch::dispatch(key, std::move(kernel)));
+}
+
+}  // namespace remotedev

@@ -1,0 +1,128 @@
+"""Calls that the compiled core serves by itself behave as those that Python serves."""
+
+import gc
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import remotedev
+from remotedev import RemoteDevice, WorkerLost
+from remotedev.native.choice import is_compiled
+from remotedev.ops import dispatch
+from remotedev.protocol import settings
+from remotedev.session.leases import live
+
+from ..support import assert_agrees, bad_lookup
+
+pytestmark = pytest.mark.skipif(not is_compiled(), reason="the fallback has no fast path")
+WARM = 3
+
+
+def kernels_in_python(action):
+    calls = []
+    for _ in range(WARM):
+        action()
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return [code for code in calls if code.co_name == "kernel"]
+
+
+def test_known_calls_never_reach_a_python_kernel(dev):
+    x, weight = torch.ones(4, 4, device=dev), torch.ones(4, 4, device=dev, requires_grad=True)
+
+    def action():
+        torch._foreach_add_([torch.zeros(2, device=dev), x.t().half()], [1, 2.5])
+        torch.cat([x, x * 2]).max(0)
+        with torch.autocast(dev.type):
+            F.linear(x, weight)
+
+    assert kernels_in_python(lambda: dispatch.generic("aten::neg")(x))
+    assert not kernels_in_python(action)
+
+
+def test_calls_that_differ_only_slightly_get_their_own_plans(dev):
+    def program(device):
+        x, results = torch.arange(6).view(2, 3).to(device), []
+        for _ in range(WARM + 1):
+            for number in (1, 2, True, 1.0, 2.5):
+                results += x * number, x.add(x, alpha=int(number)), torch.full((1,), number).to(x)
+                results += (
+                    torch.arange(0, 5, float(number), device=device),
+                    x.float().add(1, alpha=number),
+                )
+                results += torch._foreach_mul([x, x], [number, 3])
+            results += x.sum(0), x.sum(1), x.t().sum(0), x[1:] + 1, x[:1] + 1, x.sum(0, True)
+            z = x * 1j
+            results += z.conj() + z, z + z, x.div(2, rounding_mode="floor"), x.div(2)
+        return results
+
+    assert_agrees(program, dev)
+
+
+def other_value(value):
+    if isinstance(value, (list, tuple)):
+        return value[::-1] if isinstance(value, list) else (False, False)
+    choices = {"highest": "high", "none": "ieee", "tf32": "ieee", torch.float32: torch.float64}
+    return not value if isinstance(value, bool) else choices[value]
+
+
+@pytest.mark.parametrize("group", ["basic", "matmul", "convolution", "attention"])
+def test_a_changed_setting_reaches_the_worker_before_a_known_op(dev, group, monkeypatch):
+    x, session, sent = torch.ones(2, 2, device=dev), live_session(dev), []
+    submit = session.submit
+    monkeypatch.setattr(session, "submit", lambda c, *more: (sent.append(c), submit(c, *more)))
+    for name, setting in settings.GROUPS[group].items():
+        for _ in range(WARM):
+            x @ x
+        earlier = setting.get()
+        try:
+            setting.set(other_value(earlier))
+            sent.clear()
+            x @ x
+            assert name in sent[0].changed
+        finally:
+            setting.set(earlier)
+
+
+def live_session(dev):
+    return remotedev.tensors.targets.resolve(dev).session
+
+
+def test_its_tensors_are_freed_and_can_come_back_from_a_call(dev):
+    x = torch.ones(1000, device=dev)
+    gc.collect()
+    before = torch.remote.memory_allocated(dev)
+    made = [x + 1 for _ in range(10)]
+    view = dev.run(lambda tensor: tensor[1:], made[-1])
+    assert view.untyped_storage() is made[-1].untyped_storage()
+    handle = made[-1].data_ptr()
+    del made, view
+    assert torch.remote.memory_allocated(dev) == before
+    assert handle not in live
+
+
+def test_it_counts_writes_and_keeps_late_errors(dev):
+    x = torch.ones(2, device=dev)
+    for number in range(WARM + 2):
+        torch._foreach_add_([x], 1)
+        assert x._version == number + 1
+        failed = bad_lookup(dev) + 1
+        with pytest.raises(IndexError):
+            failed.cpu()
+
+
+def test_a_closed_workers_tensors_never_reach_its_successor():
+    with remotedev.spawn("brief", threads=1):
+        dev = RemoteDevice("brief")
+        old = [torch.ones(1, device=dev) + 1 for _ in range(WARM + 1)][-1]
+    with pytest.raises(WorkerLost):
+        old + 1
+    with remotedev.spawn("brief", threads=1):
+        assert [(torch.ones(1, device=dev) + 1).item() for _ in range(WARM + 1)][-1] == 2
+        with pytest.raises(WorkerLost):
+            old + 1
