@@ -19,7 +19,7 @@ from torch.distributed import rpc
 
 import remotedev
 from remotedev import RemoteDevice
-from tests import servers
+from tests import servers, slow_link
 from tests.support import rpc_environment
 
 from . import baselines, chart, overheads, programs
@@ -136,7 +136,7 @@ def workloads(links, own_device):
     yield Row("x.sum().item()", "0.15", "rpc_sync", {"rpc_sync": baselines.reads} | each(p.reads))
 
     def delayed(program, milliseconds):
-        launcher = [sys.executable, Path(__file__).with_name("delay.py"), str(milliseconds)]
+        launcher = slow_link.launcher(milliseconds)
         return program(
             RemoteDevice(
                 remotedev.connect(f"delay{milliseconds}", launcher, python=sys.executable).name

@@ -5,6 +5,7 @@ from .connecting.lineup import as_cuda
 from .connecting.workers import Worker, connect, spawn
 from .device import RemoteDevice
 from .errors import ConnectError, RemoteError, WorkerLost
+from .kernels.fetching import fetch
 from .parallel.data_parallel import DataParallel
 from .proxies.modules import RemoteModule
 from .proxies.objects import RemoteObject
@@ -22,6 +23,7 @@ __all__ = [
     "WorkerLost",
     "as_cuda",
     "connect",
+    "fetch",
     "from_rref",
     "spawn",
     "to_rref",

@@ -19,6 +19,9 @@ def _connecting_flags() -> argparse.ArgumentParser:
     flags.add_argument("--threads", type=int, help="torch.set_num_threads on the workers")
     flags.add_argument("--timeout", type=float, help="seconds to allow for starting")
     flags.add_argument("--heartbeat", type=float, help="seconds to notice a frozen worker")
+    flags.add_argument("--reconnect", type=float, help="seconds to wait for a dropped link")
+    flags.add_argument("--cache", metavar="FOLDER", help="where the workers keep weights")
+    flags.add_argument("--no-cache", dest="cache", action="store_false", default=argparse.SUPPRESS)
     repeated = {"--ssh-option": "as for ssh -o", "--env": "a variable for the workers"}
     for flag, meaning in repeated.items():
         flags.add_argument(

@@ -7,6 +7,7 @@ import torch
 
 from .connecting.devices import target_of
 from .proxies import calls
+from .proxies.iterating import RemoteIterable
 from .proxies.modules import PROXIES
 from .tensors import targets
 from .tensors.targets import TYPE
@@ -46,6 +47,10 @@ class RemoteDevice(str):
         return calls.run(
             PROXIES, targets.resolve(self.index), factory, args, kwargs, keep_result=True
         )
+
+    def iterate(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> RemoteIterable:
+        """Build an iterable on the worker, and get its items, with their tensors on this device."""
+        return RemoteIterable(targets.resolve(self.index), factory, args, kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

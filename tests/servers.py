@@ -4,9 +4,11 @@ import getpass
 import os
 import shutil
 import socket
+import struct
 import subprocess
+import threading
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -144,3 +146,51 @@ def slurm(folder, host):
             eventually((folder / "munge").exists)
         eventually(is_idle, 60)
         yield variables
+
+
+class Relay:
+    """A TCP relay on loopback that can reset its connections, go silent, or refuse new ones."""
+
+    def __init__(self, port):
+        self.flowing, self.refuses = threading.Event(), False
+        self.flowing.set()
+        self.reset_after = None  # Bytes towards the server.
+        self._listener, self._sockets = socket.create_server(("127.0.0.1", 0)), []
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
+
+    def _accept(self, port):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                if self.refuses:
+                    near.close()
+                    continue
+                far = socket.create_connection(("127.0.0.1", port))
+                self._sockets += near, far
+                for ends in (near, far, True), (far, near, False):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, sink, is_upward):
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and self.flowing.wait():
+                if is_upward and self.reset_after is not None:
+                    self.reset_after -= len(data)
+                    if self.reset_after < 0:
+                        return self.reset()
+                sink.sendall(data)
+            self.flowing.wait()
+            sink.shutdown(socket.SHUT_WR)
+
+    def reset(self):
+        self.reset_after, dropped, self._sockets = None, self._sockets, []
+        for each in dropped:
+            with suppress(OSError), each:
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                each.shutdown(socket.SHUT_RD)
+
+    def close(self):
+        self.flowing.set()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.reset()

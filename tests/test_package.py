@@ -13,7 +13,7 @@ from .support import ROOT, run_command
 
 def test_public_names():
     names = """RemoteDevice spawn connect Worker RemoteObject RemoteModule DataParallel to_rref
-        from_rref waits as_cuda RemoteError ConnectError WorkerLost"""
+        from_rref waits as_cuda fetch RemoteError ConnectError WorkerLost"""
     assert sorted(remotedev.__all__) == sorted(names.split())
 
 

@@ -2,12 +2,12 @@
 
 import atexit
 import os
-import shlex
 import sys
 import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,19 +15,21 @@ import torch
 from ..errors import ConnectError, RemoteError
 from ..install.registration import register
 from ..kernels.optimizers import drop_failed_gradients
-from ..launching import CUDA_PLAN
-from ..links import bootstrap, launchers, ssh
+from ..links import bootstrap, ssh
 from ..links.base import Link
 from ..links.process import ProcessLink
+from ..links.resuming import ResumingLink
 from ..links.rpc import link as rpc
 from ..ops import settings
 from ..protocol.internals import torch_version, torch_version_problem
 from ..session.session import Session
 from ..tensors import targets
-from . import notebooks, specs
+from ..wire.sequencing import FAREWELL
+from . import dialling, notebooks, specs
 
 _TIMEOUT = 60.0
 _HEARTBEAT = 30.0
+_RECONNECT = 900.0
 _CHECKED_TOGETHER = {(2, 13), (2, 14), (2, 16)}  # Each pair, both ways, by `make test-mixed`.
 
 _workers: dict[str, "Worker"] = {}
@@ -81,16 +83,12 @@ def spawn(name: str, *, threads: int | None = None, env: Mapping[str, str] | Non
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     command = [sys.executable, *bootstrap.PYTHON_ARGUMENTS]
     env = _variables(env)
-    link = ProcessLink(command, "spawned", path=path, environment=_inherited() | env)
+    link = ProcessLink(
+        command, "spawned", path=path, environment=dialling.inherited_variables() | env
+    )
     worker = _open(specs.check_name(name), ("spawn",), env, lambda: link, threads)
     worker._recipe = worker._recipe or {"threads": threads, "env": env}
     return worker
-
-
-def _inherited() -> dict[str, str]:
-    """A worker uses its machine's real GPUs, whatever "cuda" means to its client."""
-    ours = (CUDA_PLAN, "CUDA_VISIBLE_DEVICES") if CUDA_PLAN in os.environ else ()
-    return {name: value for name, value in os.environ.items() if name not in ours}
 
 
 def connect(
@@ -100,18 +98,30 @@ def connect(
     python: str = "python3",
     threads: int | None = None,
     timeout: float = _TIMEOUT,
-    heartbeat: float = _HEARTBEAT,
+    heartbeat: float | None = None,
     ssh_options: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    reconnect: float | None = None,
+    cache: bool | str = True,
 ) -> Worker:
     """Start a worker through an `ssh://` URL, or through a launcher's argument list.
 
-    `timeout` bounds the start, and `heartbeat` the time to notice a frozen worker, in seconds.
-    `env` holds variables for the worker.
+    In seconds: `timeout` bounds the start, `heartbeat` (30) the time to notice a frozen worker, and
+    `reconnect` the wait for a dropped link. `env` holds variables for the worker. `cache` says
+    whether it keeps uploaded weights on its disk, or where.
     """
     name, python, env = specs.check_name(name), os.fspath(python), _variables(env)
+    if reconnect is None:
+        reconnect = _RECONNECT if isinstance(target, str) and heartbeat is None else 0
+    heartbeat = _HEARTBEAT if heartbeat is None else heartbeat
     if not (timeout > 0 and heartbeat > 0):
         raise ValueError("timeout and heartbeat are seconds, and must be above zero")
+    if isinstance(reconnect, bool) or not isinstance(reconnect, (int, float)) or not reconnect >= 0:
+        raise ValueError(f"reconnect is a number of seconds, or 0 for none, not {reconnect!r}")
+    if not isinstance(cache, (bool, str, os.PathLike)) or cache == "":
+        raise ValueError(f"cache is True, False or a folder on the worker, not {cache!r}")
+    cache = cache if isinstance(cache, bool) else os.fspath(cache)
+    farewell = FAREWELL if reconnect else None
     if isinstance(target, str):
         if not target.strip().lower().startswith("ssh://"):
             raise ValueError(
@@ -121,38 +131,29 @@ def connect(
         address = ssh.parse(target.strip())
         python = address.python or python
         env = _variables(env | address.env)
-        command = ssh.command(address, python, ssh_options, timeout)
-        link: Link = ProcessLink(
-            command,
-            f"ssh://{address.name}",
-            keep_terminal=_has_terminal(),
-            restart_line=bootstrap.restart_line(bootstrap.PYTHON_ARGUMENTS, env),
-        )
+        dial = partial(dialling.ssh_link, address, python, ssh_options, timeout, env, farewell)
         origin: tuple[Any, ...] = "ssh", address.name, python
     else:
         if ssh_options:
             raise ValueError("ssh_options needs an ssh:// target. Put them in the launcher's list.")
-        link = _launcher_link(list(map(os.fspath, target)), python, env)
+        target = list(map(os.fspath, target))
+        dial = partial(dialling.launcher_link, target, python, env, farewell)
         origin = "launcher", *target, python
-    worker = _open(name, origin, env, lambda: link, threads, timeout, heartbeat)
+    link = ResumingLink(dial, reconnect, timeout, heartbeat) if reconnect else dial(0)
+    folder = None if cache is False else "" if cache is True else cache
+    worker = _open(name, origin, env, lambda: link, threads, timeout, heartbeat, folder)
     worker._recipe = worker._recipe or {
-        "target": target if isinstance(target, str) else list(map(os.fspath, target)),
+        "target": target,
         "python": python,
         "threads": threads,
         "timeout": timeout,
         "heartbeat": heartbeat,
         "ssh_options": list(map(str, ssh_options)),
         "env": env,
+        "reconnect": reconnect,
+        "cache": cache,
     }
     return worker
-
-
-def _has_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY))
-    except OSError:
-        return False
-    return True
 
 
 def _variables(env: Mapping[str, Any] | None) -> dict[str, str]:
@@ -168,16 +169,6 @@ def _variables(env: Mapping[str, Any] | None) -> dict[str, str]:
     return variables
 
 
-def _launcher_link(launcher: list[str], python: str, env: dict[str, str]) -> Link:
-    return ProcessLink(
-        launchers.command(launcher, python),
-        shlex.join(launcher or [python]),
-        environment={"SLURM_UNBUFFEREDIO": "1", **_inherited()},
-        keep_terminal=launchers.shells_in(launcher) > 0 and _has_terminal(),
-        restart_line=bootstrap.restart_line(bootstrap.SHELL_PROOF_ARGUMENTS, env),
-    )
-
-
 def _open(
     name: str,
     origin: tuple[Any, ...],
@@ -186,6 +177,7 @@ def _open(
     threads: int | None = None,
     timeout: float = _TIMEOUT,
     heartbeat: float = _HEARTBEAT,
+    cache: str | None = None,
 ) -> Worker:
     if problem := torch_version_problem():
         raise RemoteError(problem)
@@ -205,6 +197,7 @@ def _open(
             threads=threads,
             timeout=timeout,
             heartbeat=heartbeat,
+            cache=cache,
             on_end=targets.announce_devices,
             on_late_error=drop_failed_gradients,
         )

@@ -59,7 +59,24 @@ PATCHES = [
         replacements.format_values,
     ),
     Patch(
-        "torch.nn:Module._apply", "a model moves with one progress bar", replacements.move_module
+        "torch.nn:Module._apply",
+        "a model moves through the cache, or with one wait",
+        replacements.move_module,
+    ),
+    Patch(
+        "torch.nn:Module.load_state_dict torch.serialization:load",
+        "what they upload is weights, for the worker's cache",
+        replacements.load_weights,
+    ),
+    Patch(
+        "transformers.modeling_utils:PreTrainedModel.from_pretrained",
+        "what it uploads is weights, for the worker's cache",
+        replacements.load_pretrained,
+    ),
+    Patch(
+        "torch.optim:Optimizer.load_state_dict",
+        "counts that were loaded onto the device would be read on every step",
+        optimizers.keep_counts_here,
     ),
     Patch(
         "torch.nn:RNNBase.flatten_parameters",
@@ -70,6 +87,11 @@ PATCHES = [
         "torch.serialization:save",
         "a late error must not cost the earlier file",
         saving.checked,
+    ),
+    Patch(
+        "torch:UntypedStorage.cpu",
+        "torch's own queues an op for each storage, which would end the reading ahead",
+        saving.storage_to_cpu,
     ),
     Patch(
         "torch:Tensor.__dlpack__ torch.utils.dlpack:to_dlpack",

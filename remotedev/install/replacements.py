@@ -11,7 +11,7 @@ import wrapt
 from .. import internals
 from ..errors import RemoteError
 from ..graphs import compile
-from ..kernels import autocast, composites, custom_ops, progress
+from ..kernels import autocast, composites, custom_ops, transfers
 from ..links.rpc import link as rpc
 from ..native.base import is_remote
 from ..native.choice import is_compiled
@@ -80,7 +80,16 @@ def format_values(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 def move_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return original(module, *args, **kwargs)
-    return progress.module_transfer(module, functools.partial(original, module, *args, **kwargs))
+    return transfers.moving_module(module, functools.partial(original, module, *args, **kwargs))
+
+
+@around
+def load_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return transfers.as_weights(functools.partial(original, *args, **kwargs))
+
+
+def load_pretrained(original: Any) -> Any:
+    return classmethod(load_weights(original.__func__))
 
 
 @around

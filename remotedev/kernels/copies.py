@@ -58,6 +58,9 @@ def copy_(destination: Tensor, source: Any, non_blocking: bool = False) -> Tenso
         if owner_of(source).session is owner_of(destination).session:
             _copy_on_worker(destination, source)
             return destination
+    if source.device.type != TYPE.name and 0 in source.stride() and source.numel() > 1:
+        source.expand_as(destination)  # It raises if they do not fit.
+        source = source[tuple(slice(None if step else 1) for step in source.stride())]
     if source.shape != destination.shape:
         if source.device.type != TYPE.name and source.numel() < destination.numel():
             return copy_(destination, source.to(destination.device))

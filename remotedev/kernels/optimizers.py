@@ -20,6 +20,7 @@ from ..session.journal import Undo
 from ..session.session import Session
 from ..tensors import targets
 from ..tensors.storage import handles_of, session_of
+from . import transfers
 
 _LITTLE_MEMORY = 1 << 20
 _SCALARS = frozenset({bool, int, float, type(None)})
@@ -199,6 +200,29 @@ def _session_of_scaler(scaler: Any, args: Any) -> Session | None:
         return session_of(scale)
     is_starting = args and isinstance(args[0], torch.device) and args[0].type == targets.TYPE.name
     return targets.resolve(args[0]).session if is_starting else None
+
+
+def keep_counts_here(load: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load)
+    def load_state_dict(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        load(optimizer, *args, **kwargs)
+        is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
+        if not is_stock or isinstance(optimizer, torch.optim.ASGD):  # Those may want them there.
+            return
+        places = [
+            (state, name)
+            for group in optimizer.param_groups
+            if not any(map(group.get, ("capturable", "fused", "differentiable")))
+            for state in filter(None, map(optimizer.state.get, group["params"]))
+            for name in ("step", "mu_product")
+            if isinstance(state.get(name), Tensor) and session_of(state[name])
+        ]
+        counts = [state[name] for state, name in places]
+        here = transfers.expecting(counts, lambda: [count.cpu() for count in counts])
+        for (state, name), count in zip(places, here, strict=True):
+            state[name] = count
+
+    return load_state_dict
 
 
 def drop_failed_gradients(failed: Set[int]) -> None:

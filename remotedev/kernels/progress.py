@@ -16,7 +16,7 @@ def in_notebook() -> bool:
 
 
 class _Transfer:
-    def __init__(self, total: Callable[[], int]) -> None:
+    def __init__(self, total: Callable[[], int | None]) -> None:
         self._total = total
         self._done = 0
         self._show_at = time.monotonic() + _DELAY_SECONDS
@@ -46,7 +46,7 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def transfer(total: Callable[[], int], action: Callable[[], T]) -> T:
+def transfer(total: Callable[[], int | None], action: Callable[[], T]) -> T:
     """Count everything that `action` moves on one bar. An enclosing transfer takes precedence."""
     if _thread.transfer:
         return action()
@@ -57,13 +57,6 @@ def transfer(total: Callable[[], int], action: Callable[[], T]) -> T:
     finally:
         _thread.transfer = None
         current.close()
-
-
-def module_transfer(module: Any, action: Callable[[], T]) -> T:
-    def total() -> int:
-        return sum(t.numel() * t.itemsize for t in (*module.parameters(), *module.buffers()))
-
-    return transfer(total, action)
 
 
 def advance(nbytes: int) -> None:

@@ -1,26 +1,47 @@
 """Moves values between this process and a worker, in chunks of bounded size."""
 
+import hashlib
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..ops.dispatch import kernel_for
 from ..ops.operators import Operator
 from ..ops.planning import Planner
 from ..ops.signatures import describe
-from ..protocol.tensors import CHUNK_BYTES, chunks, from_bytes, is_dense, memory_order, to_bytes
+from ..protocol.tensors import (
+    CHUNK_BYTES,
+    chunks,
+    dense_parts,
+    from_bytes,
+    is_dense,
+    memory_order,
+    to_bytes,
+)
 from ..session import waits
 from ..session.connection import Ticket
+from ..session.loans import Loans
 from ..session.queue import INLINE_BYTES
-from ..tensors.storage import owner_of
+from ..tensors import targets
+from ..tensors.storage import owner_of, session_of
 from ..wire.frames import BadFrame
-from . import progress
+from . import progress, read_ahead
+
+T = TypeVar("T")
 
 _CHUNKS_IN_FLIGHT = 12
+_LEAST_CACHED_BYTES = 1 << 12
+_moving_weights: list[None] = []  # Not of one thread: `from_pretrained` uploads from a pool.
 
 _UPLOAD = Planner(Operator("upload", written=(0,), overwrites=True, predictor=lambda *_: ()))
+_UPLOAD_AND_KEEP, _UPLOAD_FROM_DISK = (
+    Planner(Operator(name, written=(0,), overwrites=True, predictor=lambda *_: ()))
+    for name in ("upload_and_keep", "upload_from_disk")
+)
 _DOWNLOAD = Planner(Operator("download", always_waits=True))
 _will_overwrite = kernel_for(
     Operator("will_overwrite", written=(0,), overwrites=True, predictor=lambda *_: ())
@@ -48,14 +69,79 @@ def _paired_chunks(remote: Tensor, local: Tensor) -> Iterator[tuple[Tensor, Tens
     return zip(chunks(pair[0], limit), chunks(pair[1], limit), strict=True)
 
 
+def _upload_weights(loans: Loans, remote: Tensor, dtype: Any, data: bytearray) -> None:
+    key = hashlib.sha256(data).hexdigest()
+
+    def submit(planner: Planner, *blob: bytearray) -> None:
+        plan, values = _command(planner, remote, dtype, str, *map(type, blob))
+        plan.session.submit((*values, key), *blob)
+
+    loans.offer(
+        key, data, lambda: submit(_UPLOAD_FROM_DISK), lambda: submit(_UPLOAD_AND_KEEP, data)
+    )
+
+
+def as_weights(action: Callable[[], T], total: Callable[[], int | None] = lambda: None) -> T:
+    """What `action` uploads is likely to come again, so it goes through the worker's cache."""
+    try:
+        _moving_weights.append(None)
+        return progress.transfer(total, action)
+    finally:
+        del _moving_weights[-1:]
+        for session in () if _moving_weights else targets.open_sessions():
+            if session.loans:
+                session.loans.close_bundle()
+
+
+def moving_module(module: Any, action: Callable[[], T]) -> T:
+    def own_tensors(node: Any) -> Iterator[Tensor | None]:
+        """In the order in which torch moves them."""
+        for child in node.children():
+            yield from own_tensors(child)
+        for parameter in node.parameters(recurse=False):
+            yield from (parameter, parameter.grad) if parameter.is_leaf else (parameter,)
+        yield from node.buffers(recurse=False)
+
+    def total() -> int:
+        return sum(t.numel() * t.itemsize for t in (*module.parameters(), *module.buffers()))
+
+    return expecting(own_tensors(module), lambda: as_weights(action, total))
+
+
+def expecting(tensors: Iterable[Any], action: Callable[[], T]) -> T:
+    """`action` may be about to download these, one at a time and in about this order."""
+
+    def remote_chunks() -> Iterator[Tensor]:
+        for tensor in tensors:
+            if type(tensor) in (Tensor, Parameter) and session_of(tensor):
+                for part in dense_parts(tensor):
+                    yield from (chunk for chunk, _ in _paired_chunks(part, part))
+
+    return read_ahead.during(remote_chunks(), _request, action)
+
+
+def _request(chunk: Tensor) -> Ticket:
+    plan, values = _command(_DOWNLOAD, chunk)
+    ticket: Ticket = plan.session.request(tuple(values))
+    return ticket
+
+
 def upload(destination: Tensor, source: Tensor) -> None:
     """Returns once `source` may be changed or dropped."""
     dtype = source.dtype if source.itemsize < destination.itemsize else destination.dtype
 
     def send() -> None:
-        for remote, local in _paired_chunks(destination, source):
-            plan, values = _command(_UPLOAD, remote, dtype, bytearray)
-            plan.session.submit(tuple(values), to_bytes(local, dtype))
+        pair = destination, source
+        if destination.nbytes > CHUNK_BYTES and destination.is_contiguous() and source.is_contiguous():
+            pair = destination.detach().view(-1), source.detach().view(-1)  # As a storage is cut.
+        for remote, local in _paired_chunks(*pair):
+            data = to_bytes(local, dtype)
+            is_cached = _moving_weights and len(data) >= _LEAST_CACHED_BYTES
+            if is_cached and (loans := owner_of(remote).session.loans):
+                _upload_weights(loans, remote, dtype, data)
+            else:
+                plan, values = _command(_UPLOAD, remote, dtype, bytearray)
+                plan.session.submit(tuple(values), data)
             progress.advance(remote.nbytes)
 
     with waits.span("upload"):
@@ -67,23 +153,23 @@ def upload(destination: Tensor, source: Tensor) -> None:
 
 
 def download(destination: Tensor, source: Tensor) -> None:
-    session = owner_of(source).session
+    session, ahead = owner_of(source).session, read_ahead.thread.current
     due: deque[tuple[Ticket, Tensor]] = deque()
     first = True
 
     def receive() -> None:
         nonlocal first
         ticket, local = due.popleft()
-        session.wait(ticket, counted=first)
+        session.wait(ticket, counted=first and not (ahead and ahead.has_waited))
         first = False
-        session.decoding(_check_length, ticket, local.numel() * source.itemsize)
-        local.copy_(from_bytes(ticket.blob, source.dtype, local.shape))
+        if ahead:
+            ahead.has_waited = True
+        session.decoding(_fill, local, ticket, source.dtype)
         progress.advance(len(ticket.blob))
 
     def fetch() -> None:
         for remote, local in _paired_chunks(source, destination):
-            _plan, values = _command(_DOWNLOAD, remote)
-            due.append((session.request(tuple(values)), local))
+            due.append((ahead.take(remote) if ahead else _request(remote), local))
             if len(due) == _CHUNKS_IN_FLIGHT:
                 receive()
         while due:
@@ -95,6 +181,26 @@ def download(destination: Tensor, source: Tensor) -> None:
         progress.transfer(lambda: source.nbytes, fetch)
 
 
-def _check_length(ticket: Ticket, expected: int) -> None:
-    if len(ticket.blob) != expected:
+def start_download(destination: Tensor, source: Tensor) -> Callable[[], Tensor]:
+    """Returns the rest of the work, for another thread."""
+    session, dtype = owner_of(source).session, source.dtype
+    with torch.inference_mode(False):
+        due = deque(
+            (_request(remote), local) for remote, local in _paired_chunks(source, destination)
+        )
+    session.pace()
+
+    def finish() -> Tensor:
+        while due:
+            ticket, local = due.popleft()
+            session.wait_aside(ticket)
+            session.decoding(_fill, local, ticket, dtype)
+        return destination
+
+    return finish
+
+
+def _fill(local: Tensor, ticket: Ticket, dtype: torch.dtype) -> None:
+    if len(ticket.blob) != (expected := local.numel() * dtype.itemsize):
         raise BadFrame(f"a reply holds {len(ticket.blob)} bytes of a tensor, not {expected}")
+    local.copy_(from_bytes(ticket.blob, dtype, local.shape))

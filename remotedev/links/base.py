@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from ..wire.frames import Buffer
 
@@ -13,6 +14,10 @@ class Link(ABC):
     batch_sizes: tuple[int, int]  # Commands in the first batch after a wait, and at most.
     path: list[str] | None = None  # The `sys.path` for the worker, if its machine's is known.
     restart_line: bytes | None = None  # See `bootstrap.restart_line`.
+    keeper: dict[str, Any] = {}  # noqa: RUF012 - The options of `worker.host.keeper`, if any.
+    is_far = False  # Whether it is worth measuring.
+    is_down = False  # Whether it is being redialled, so that silence says nothing of the worker.
+    failure = ""  # Why it ended, if it knows.
     worker_spin = 0.0  # How long an idle worker keeps looking for a batch before it sleeps.
 
     @abstractmethod
@@ -45,6 +50,10 @@ class Link(ABC):
     @abstractmethod
     def close(self, patience: float) -> None:
         """End the worker, by force after `patience` seconds."""
+
+    def abort(self) -> None:
+        """Drop the connection at once, as a network would."""
+        self.close(0)
 
     def disown(self) -> None:  # noqa: B027
         """In a forked child: let go, without disturbing the parent."""

@@ -12,6 +12,7 @@ import cloudpickle
 
 from ..wire import importer
 from ..wire.importer import Sources
+from ..wire.sequencing import GONE
 
 PYTHON_ARGUMENTS = ["-c", "import sys;exec(sys.stdin.readline())"]
 # An interactive Python also runs the first line that it reads, and this needs no quoting.
@@ -72,6 +73,26 @@ def restart_line(arguments: list[str], env: dict[str, str]) -> bytes | None:
         f"import os,sys;os.environ.update({env!a});"
         f"os.execv(sys.executable,[sys.executable]+{flags}+{again!a})\n"
     ).encode()
+
+
+def rejoining_line(path: str, secret: str) -> bytes:
+    """Makes a Python that waits for its first line hand its streams to `worker.host.keeper`."""
+    program = f"""
+import os, socket
+try:
+    if os.stat({path!r}).st_uid != os.geteuid():
+        raise PermissionError
+    keeper = socket.socket(socket.AF_UNIX)
+    keeper.connect({path!r})
+    socket.send_fds(keeper, [{secret.encode()!r}], [0, 1, 2])
+    if not keeper.recv(1):
+        raise PermissionError
+except OSError:
+    os.write(1, {GONE!r} + bytes([10]))
+else:
+    keeper.recv(1)
+"""
+    return f"sys.path[:] = [entry for entry in sys.path if entry];exec({program!r})\n".encode()
 
 
 def first_line(options: dict[str, Any], path: list[str] | None) -> bytes:

@@ -26,13 +26,18 @@ class ProcessLink(Link):
         keep_terminal: bool = False,
         path: list[str] | None = None,
         restart_line: bytes | None = None,
+        farewell: bytes | None = None,
     ) -> None:
+        """`farewell` is written to the link when it is closed, even by this process's death."""
         self.description = description
         self.path = path
         self.restart_line = restart_line
         self._command = command
         self._environment = environment
         self._keep_terminal = keep_terminal
+        self._farewell = farewell
+        self._mourner: subprocess.Popen[bytes] | None = None
+        self.is_far = path is None
 
     def start(self, on_output: Callable[[bytes], None]) -> None:
         command = self._command
@@ -41,8 +46,8 @@ class ProcessLink(Link):
             if self._keep_terminal:
                 # It can prompt for a password only from our process group, where Ctrl-C would kill
                 # it. Ignoring the signal is not enough: with ControlMaster, ssh sets a handler.
-                command = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
-                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+                command = ["/bin/sh", "-c", 'trap "" INT HUP; exec "$@"', "sh", *command]
+                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
             self._process = process = subprocess.Popen(
                 command,
                 bufsize=0,
@@ -59,6 +64,16 @@ class ProcessLink(Link):
         for descriptor in (self._input, self._output):
             os.set_blocking(descriptor, False)
             pipes.widen(descriptor)
+
+        if self._farewell:
+            script = 'read _; until printf "%s" "$0"; do sleep 0.2; done'  # The pipe may be full.
+            self._mourner = subprocess.Popen(
+                ["/bin/sh", "-c", script, self._farewell],
+                stdin=subprocess.PIPE,
+                stdout=self._input,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
 
         def forward_errors() -> None:
             while data := os.read(self._errors, 1 << 16):
@@ -103,6 +118,7 @@ class ProcessLink(Link):
 
     def close(self, patience: float) -> None:
         self._release(self._input)
+        self._release_mourner()
         for ending in (signal.SIGTERM, signal.SIGKILL, None):
             try:
                 self._process.wait(patience)
@@ -113,8 +129,28 @@ class ProcessLink(Link):
                     self._process.send_signal(ending)
         self._release(self._output)
         self._forwarder.join(0.2)
+        self._end_mourner()
+
+    def abort(self) -> None:
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                (os.kill if self._keep_terminal else os.killpg)(self._process.pid, signal.SIGKILL)
+        self._end_mourner()
+        self.close(0.5)
+
+    def _release_mourner(self) -> None:
+        if self._mourner and self._mourner.stdin:
+            self._mourner.stdin.close()
+
+    def _end_mourner(self) -> None:
+        if self._mourner:
+            self._mourner.kill()
+            self._mourner.wait()
 
     def disown(self) -> None:
+        self._release_mourner()
+        if self._mourner:
+            self._mourner.returncode = 0
         for descriptor in (self._input, self._output, self._errors):
             self._release(descriptor)
         self._process.returncode = 0  # It is the parent's to reap.

@@ -70,7 +70,9 @@ def remote_command(python: str) -> str:
     return f"{home}{shlex.quote(path)} {shlex.join(PYTHON_ARGUMENTS)}"
 
 
-def command(address: SshAddress, python: str, options: Sequence[str], timeout: float) -> list[str]:
+def command(
+    address: SshAddress, python: str, options: Sequence[str], timeout: float, redial: int = 0
+) -> list[str]:
     client = shutil.which("ssh")
     if client is None:
         raise ConnectError("the ssh command was not found. Install the OpenSSH client.")
@@ -78,6 +80,10 @@ def command(address: SshAddress, python: str, options: Sequence[str], timeout: f
         raise TypeError('ssh_options is a list of arguments, such as ["-i", "key"], not a string')
     # ssh takes the first value that it sees for an option, so the user's come before ours.
     arguments = [client, *map(str, options), "-T", "-e", "none"]
+    if redial:
+        timeout = min(timeout, 10)
+    if redial % 2:  # A shared connection may be as dead as ours was, or be the only way in.
+        arguments[1:1] = "-o", "ControlPath=none"
     for default in (f"ConnectTimeout={max(1, int(timeout * 0.9))}", "RemoteCommand=none"):
         arguments += ["-o", default]
     arguments += ["-o", "ClearAllForwardings=yes"]

@@ -140,7 +140,7 @@ def _outputs(
     try:
         return run(lambda: outputs_of(_without_fakes(operator, target, args, kwargs))), False
     except rehearsal.Unrehearsable:
-        if tables.FAKED_WELL_ON_CPU.match(operator.base) and not operator.is_out_variant:
+        if _suits_meta(operator, args):
             with contextlib.suppress(Exception):  # Fake tensors have the last word.
                 return backstage.run(lambda: outputs_of(_on_meta(operator.op, args, kwargs))), True
         # Fake convolutions ask the client's own cuDNN, which it may not have.
@@ -168,6 +168,18 @@ def _without_fakes(
         unseeded = {"generator": None} if "generator" in kwargs else {}
         return operator.op(*args, **kwargs | unseeded | {"device": "meta", "pin_memory": False})
     return rehearsal.rehearse(operator, target, args, kwargs)
+
+
+def _suits_meta(operator: Operator, args: Sequence[Any]) -> bool:
+    if operator.is_out_variant or not tables.FAKED_WELL_ON_CPU.match(operator.base):
+        return False
+    if not operator.base.startswith("convolution"):
+        return True
+    # Only fake tensors know the layouts that a backend picks, and check the bias.
+    _, weight, bias = args[:3]
+    is_biased = operator.base == "convolution" and bias is not None
+    fits = not is_biased or bias.shape == (weight.size(1) * args[8] if args[6] else len(weight),)
+    return fits and all(x.is_contiguous() for x in tensors_in(args))
 
 
 def _meta_like(tensor: torch.Tensor) -> torch.Tensor:

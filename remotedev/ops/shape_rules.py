@@ -66,6 +66,33 @@ def _batch_norm_with_update(x: Tensor, *rest: Any) -> Any:
     return like(x), statistic, statistic, blank((0,), torch.uint8)
 
 
+def _native_batch_norm(x: Tensor, *rest: Any) -> Any:
+    is_plain = (
+        x.is_contiguous()
+        and x.dtype is torch.float32
+        and x.numel()
+        and (rest[4] or rest[2] is not None)
+    )
+    found = (
+        _batch_norm_with_update(x, *rest)
+        if is_plain and (rest[2] is None) == (rest[3] is None)
+        else None
+    )
+    return found and (found[:3] if rest[4] else (found[0], *[blank((0,), x.dtype)] * 2))
+
+
+def _native_batch_norm_backward(gradient: Tensor, x: Tensor, *rest: Any) -> Any:
+    is_plain = gradient.is_contiguous() and x.is_contiguous() and gradient.dtype is x.dtype
+    return _batch_norm_backward(gradient, x, *rest) if is_plain else None
+
+
+def _native_layer_norm_backward(_: Tensor, x: Tensor, *rest: Any) -> Any:
+    parameters = rest[3:5]
+    if any(part is None or part.dtype is not x.dtype for part in parameters):
+        return None
+    return blank(x.shape, x.dtype), *(blank(part.shape, x.dtype) for part in parameters)
+
+
 def _batch_norm_backward(_: Tensor, x: Tensor, weight: Any, *__: Any) -> Any:
     return (like(x), like(weight), like(weight)) if _is_plain(x) and weight is not None else None
 
@@ -93,6 +120,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "aten::embedding": _embedding,
     "aten::native_layer_norm": _native_layer_norm,
     "aten::_batch_norm_with_update": _batch_norm_with_update,
+    "aten::native_batch_norm": _native_batch_norm,
+    "aten::native_batch_norm_backward": _native_batch_norm_backward,
+    "aten::native_layer_norm_backward": _native_layer_norm_backward,
     "aten::batch_norm_backward": _batch_norm_backward,
     "aten::_fused_rms_norm": _fused_rms_norm,
     "aten::multilabel_margin_loss_forward": _multilabel_margin_loss,

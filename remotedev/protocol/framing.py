@@ -1,6 +1,5 @@
 """`wire.frames`, with a quick checksum for large blobs."""
 
-import struct
 from functools import partial
 
 import torch
@@ -8,17 +7,28 @@ import torch
 from ..wire import frames
 from ..wire.frames import Buffer
 
-_SPAN = 32760  # Short enough that torch wakes no threads for it.
+_ROW = 509  # Words. It is prime, so that whole pages do not move by whole rows.
+_SPAN = 64 * _ROW  # Short enough that torch wakes no threads for it.
 
 
-def _sums_of_words(blob: Buffer) -> bytes:
-    """A CRC of the whole blob would cost as much as the pipe does. This is six times cheaper."""
+def _sums_of_words(blob: Buffer) -> bytearray:
+    """Sums along rows and along columns, which between them see any two words change places.
+
+    A CRC of the whole blob would cost as much as the pipe does.
+    """
     view = memoryview(bytearray(blob) if memoryview(blob).readonly else blob)
-    count = len(view) // 8
-    words = torch.frombuffer(view, dtype=torch.int64, count=count)
-    whole, rest = divmod(count, _SPAN)
-    sums = [int(part.sum()) for part in words.split_with_sizes([_SPAN] * whole + [rest])]
-    return struct.pack(f"<{len(sums)}q", *sums) + view[count * 8 :]
+    count = len(view) // 8 // _SPAN
+    sums = bytearray(count * (64 + _ROW) * 8)
+    if count:
+        with torch.inference_mode():
+            spans = torch.frombuffer(view, dtype=torch.int64, count=count * _SPAN).view(
+                -1, 64, _ROW
+            )
+            results = torch.frombuffer(sums, dtype=torch.int64).view(count, -1)
+            for span, rows, columns in zip(spans, results[:, :64], results[:, 64:], strict=True):
+                torch.sum(span, 1, out=rows)
+                torch.sum(span, 0, out=columns)
+    return sums + view[count * _SPAN * 8 :]
 
 
 encode = partial(frames.encode, digest=_sums_of_words)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,30 @@ def call(
     refuse_changes: bool = False,
 ) -> Any:
     """Call a function, or the worker's own function of that name."""
+    started = start(packer, function, args, kwargs, keep_result=keep_result, watch=watch)
+    result = finish(started)
+    if changed := started.ticket.value["changed"]:
+        _report_lost_changes(
+            [kwargs[k] if isinstance(k, str) else args[k] for k in changed], refuse_changes
+        )
+    return result
+
+
+class Started(NamedTuple):
+    packer: Packer
+    ticket: Ticket
+
+
+def start(
+    packer: Packer,
+    function: str | Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    keep_result: bool = False,
+    watch: bool = True,
+    kind: type[Call] = Call,
+) -> Started:
     target, session = packer.target, packer.target.session
     session.check()
     wire_function = function if isinstance(function, str) else packer.function(function)
@@ -57,7 +81,7 @@ def call(
         packer.pack(packer.companions[:], "a module")
     mirrors = [mirror.outgoing(packer) for mirror in packer.mirrors]
     autocast = torch.get_autocast_dtype(TYPE.name) if torch.is_autocast_enabled(TYPE.name) else None
-    request = Call(
+    request = kind(
         device=str(target.device),
         function=wire_function,
         arguments=arguments,
@@ -70,8 +94,13 @@ def call(
         keep_result=keep_result,
     )
     settings.follow_all()
+    return Started(packer, session.request(request))
+
+
+def finish(started: Started, *, counted: bool = True) -> Any:
+    packer, ticket = started
     try:
-        ticket = session.wait(session.request(request))
+        packer.target.session.wait(ticket, counted=counted)
     except BaseException:
         for mirror in packer.mirrors:
             mirror.distrust_worker()
@@ -79,10 +108,6 @@ def call(
     reply = CallReply(packer, ticket)
     result = reply.read()
     reply.bring_back_changes()
-    if changed := reply.message["changed"]:
-        _report_lost_changes(
-            [kwargs[k] if isinstance(k, str) else args[k] for k in changed], refuse_changes
-        )
     return result
 
 

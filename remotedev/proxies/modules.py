@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..connecting.devices import target_of
 from ..internals import breaks_graphs
-from ..kernels import progress
+from ..kernels import transfers
 from ..protocol.internals import own_buffers, own_children, own_parameters
 from ..tensors import targets
 from ..tensors.storage import session_of
@@ -36,7 +36,7 @@ class RemoteModule(nn.Module):
             raise TypeError(f"RemoteModule wraps an nn.Module, not a {type(module).__name__}")
         packer = _packer_for(module, target_of(dev))
         send = partial(calls.call, packer, "identity", (module,), {}, keep_result=True)
-        made: RemoteModule = progress.module_transfer(module, send)
+        made: RemoteModule = transfers.moving_module(module, send)
         return made
 
     def __init__(self, module: nn.Module, dev: Any) -> None:

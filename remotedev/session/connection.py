@@ -35,6 +35,7 @@ class Ticket:
 
     proves_success: bool  # Whether a reply with no error means that none came before it.
     is_interruptible = False
+    on_arrival: Callable[[], None] | None = None  # Runs on the thread that reads. It must not wait.
 
     def __init__(self, position: int) -> None:
         self.position = position  # How many commands came before it, where that matters.
@@ -53,6 +54,7 @@ class Connection:
         heartbeat: float,
         find_ticket: Callable[[int], Ticket | None],
         *,
+        find_entry: Callable[[str], Buffer],
         on_backlog: Callable[[], None],
         on_end: Callable[[], None],
     ) -> None:
@@ -70,6 +72,7 @@ class Connection:
         self._peers: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
         self._relaying = False  # Whether pieces for a peer may arrive while nobody waits here.
         self._find_ticket, self._on_backlog, self._on_end = find_ticket, on_backlog, on_end
+        self._find_entry = find_entry
         self._nudge = Doorbell()
         self._heartbeat = heartbeat
         self._leader: int | None = None
@@ -109,8 +112,9 @@ class Connection:
             if self.channel.outbox:
                 self._on_backlog()
 
-    def wait_until(self, done: Callable[[], object], signal: Any = None) -> None:
-        spin = _SPIN_SECONDS
+    def wait_until(
+        self, done: Callable[[], object], signal: Any = None, spin: float = _SPIN_SECONDS
+    ) -> None:
         while not done():
             self.check()
             if self.listen_once(POLL_SECONDS, done, spin):
@@ -150,6 +154,8 @@ class Connection:
             self.lose(self.cause_of_end)
 
     def _why_it_ended(self) -> str:
+        if self.channel.link.failure:
+            return self.channel.link.failure
         status = self.channel.link.exit_status()
         cut = (
             " in the middle of a frame, which is truncated" if self.channel.reader.mid_frame else ""
@@ -164,6 +170,8 @@ class Connection:
                 ticket.error, ticket.value, ticket.blob = error, value, frame.blob
                 ticket.arrived = True
                 ticket.signal.release()
+                if ticket.on_arrival:
+                    ticket.on_arrival()
         elif frame.kind == Kind.EVENT:
             self._on_event(messages.parse(messages.Event, frame.meta))
         elif frame.kind == Kind.NOTICE:
@@ -187,6 +195,8 @@ class Connection:
                 self._show(stream, text)
             case messages.Warned():
                 self.warnings.append(event)
+            case messages.Missing(key):
+                self.notify(messages.Supply().as_json(), self._find_entry(key))
             case messages.Hello():
                 self.facts, self.output = event, ""
             case messages.Unfit():
@@ -215,7 +225,9 @@ class Connection:
             # Only time that this thread saw pass counts: the client itself may have been stopped.
             now = time.monotonic()
             silence = (
-                0.0 if channel.last_heard >= last_look else silence + min(now - last_look, 0.5)
+                0.0
+                if channel.last_heard >= last_look or channel.link.is_down
+                else silence + min(now - last_look, 0.5)
             )
             last_look = now
             if silence > self._heartbeat * 0.85:

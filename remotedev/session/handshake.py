@@ -35,6 +35,7 @@ def start_worker(
             "name": connection.name,
             "route": connection.route,
             "threads": threads,
+            "keeper": link.keeper,
             "spin_seconds": link.worker_spin,
             "beat_seconds": min(1.0, heartbeat / 10),
         }
@@ -49,8 +50,6 @@ def start_worker(
         if connection.end(failed):
             link.close(0)
         raise
-    # The counters describe the user's traffic, not the source that starts a worker.
-    channel.messages = channel.bytes_sent = channel.bytes_received = 0
     return connection.facts
 
 

@@ -12,6 +12,7 @@ from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Command, Op
 from . import waits
 from .connection import POLL_SECONDS, Connection
 from .leases import Lease, live
+from .squeezing import Squeezer
 
 INLINE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 18
@@ -34,6 +35,7 @@ class Queue:
         self.items: list[Any] = []
         self.append = self.items.append  # C code, so no interrupt can come before it.
         self.sent_commands = self.sent_ops = 0
+        self.squeezer = Squeezer()
         self._connection = connection
         self._channel = connection.channel
         self._after_op = after_op
@@ -69,9 +71,11 @@ class Queue:
                 self._flush_when_room()
             return
         self._flush_when_room(op, data)
-        while self._channel.outbox:
-            self._check()
-            self._write_backlog()
+        if self._channel.outbox:
+            with waits.waiting("backpressure"):
+                while self._channel.outbox:
+                    self._check()
+                    self._write_backlog()
         if self._after_op:
             self._after_op()
 
@@ -131,7 +135,7 @@ class Queue:
 
     def _flush_when_room(self, last: Op | None = None, blob: Buffer = b"") -> None:
         if not self._has_room():
-            with waits.span("backpressure"):
+            with waits.waiting("backpressure"):
                 self._connection.wait_until(self._has_room)
         self.flush(last, blob)
 
@@ -155,7 +159,7 @@ class Queue:
             batch.append(last)
         if batch:
             meta = pickle.dumps(batch, 5)
-            frame = encode(Kind.BATCH, meta, blob)
+            frame = self._frame(meta, blob)
             del self.items[: len(kinds)]
             self._channel.outbox.append(frame)
             self.sent_commands += len(batch)
@@ -165,6 +169,15 @@ class Queue:
         for handle in leases:
             live.pop(handle, None)
         self.sent_ops += kinds.count(tuple) + others + bool(last)
+
+    def _frame(self, meta: bytes, blob: Buffer) -> list[Buffer]:
+        small_meta, small_blob = map(self.squeezer.squeezed, (meta, blob))
+        if blob:
+            self.squeezer.note_sent(len(small_blob or blob))
+        if not (small_meta or small_blob):
+            return encode(Kind.BATCH, meta, blob)
+        marks = bytes([bool(small_meta), bool(small_blob)])
+        return encode(Kind.SQUEEZED, marks + (small_meta or meta), small_blob or blob)
 
     def _write_backlog(self) -> None:
         self._channel.link.wait_writable(POLL_SECONDS)

@@ -19,17 +19,19 @@ from ..wire.messages import (
     Call,
     Check,
     Damage,
+    Echo,
     End,
     Interrupt,
     Op,
     Request,
     Synchronize,
 )
-from . import handshake, reports, waits
+from . import advice, handshake, reports, waits
 from .connection import Connection, Ticket
 from .interrupts import uninterrupted
 from .journal import Journal, Undo
 from .leases import Lease, lease, live, next_handle
+from .loans import Loans
 from .queue import Queue
 
 T = TypeVar("T")
@@ -44,6 +46,7 @@ class Session:
         threads: int | None,
         timeout: float,
         heartbeat: float,
+        cache: str | None = None,
         on_end: Callable[[], None],
         on_late_error: Callable[[Set[int]], None],
     ) -> None:
@@ -54,9 +57,16 @@ class Session:
         self._on_end, self._on_late_error = on_end, on_late_error
         self._round_trips = self._ops_at_last_reply = 0
         self._journal = Journal()
-        wake = Doorbell()
+        wake, loans = Doorbell(), Loans(self, cache or "")
+        self.loans = None if cache is None else loans
         self._connection = Connection(
-            name, link, heartbeat, self._find_ticket, on_backlog=wake.ring, on_end=self._stop
+            name,
+            link,
+            heartbeat,
+            self._find_ticket,
+            find_entry=loans.find,
+            on_backlog=wake.ring,
+            on_end=self._stop,
         )
         blocking = os.environ.get("REMOTEDEV_BLOCKING", "0").lower() not in ("", "0", "false")
         self._queue = Queue(self._connection, wake, self.synchronize if blocking else None)
@@ -70,6 +80,15 @@ class Session:
         self.facts = handshake.start_worker(self._connection, threads, timeout, heartbeat)
         self._connection.start_listening()
         self._queue.sender.start()
+        try:
+            if link.is_far:
+                self._queue.squeezer.measure(lambda padding: self.ask(Echo(padding)))
+        except BaseException:
+            self.close(f"worker {name!r} never got started")
+            raise
+        # The counters describe the user's traffic, not what starts a worker.
+        channel = self._connection.channel
+        self._round_trips = channel.messages = channel.bytes_sent = channel.bytes_received = 0
 
     def lease(self, holder: object) -> int:
         """A handle that the worker frees when `holder` dies."""
@@ -85,7 +104,7 @@ class Session:
         if isinstance(request, tuple):
             self._queue.append((*request, ticket.handle))
         else:
-            request.ticket, ticket.is_interruptible = ticket.handle, type(request) is Call
+            request.ticket, ticket.is_interruptible = ticket.handle, isinstance(request, Call)
             self._queue.append(request)
         return ticket
 
@@ -121,13 +140,24 @@ class Session:
             ops = self._queue.sent_ops
             self._round_trips += counted
             self._queue.start_small()
+            start = time.perf_counter()
             with waits.waiting() if counted else contextlib.nullcontext():
                 self._connection.wait_until(lambda: ticket.arrived, ticket.signal)
+            if counted and (delay := self._queue.squeezer.round_trip) > advice.NOTICEABLE_SECONDS:
+                advice.note_round_trip(min(delay, time.perf_counter() - start))
         except BaseException:
             if ticket.is_interruptible and not ticket.arrived:
                 self._connection.notify(Interrupt(ticket.handle).as_json())
             raise
         return ops
+
+    def wait_aside(self, ticket: Ticket) -> None:
+        """For a thread that is not the program's. A late error stays pending for the program."""
+        if not ticket.arrived:
+            self._queue.flush()
+            self._connection.wait_until(lambda: ticket.arrived, ticket.signal, spin=0)
+        if ticket.error is not None:
+            raise reports.rebuild_error(ticket.error)
 
     def ask(self, request: Request[T]) -> T:
         """Request something whose answer is plain data, and wait for it."""

@@ -25,7 +25,7 @@ _UNOBSERVED = contextlib.nullcontext()
 
 
 class Waits:
-    """The source lines that made the client wait. Print it."""
+    """The source lines that made the client wait, for replies or for room on the link. Print it."""
 
     def __init__(self) -> None:
         self._lines: dict[tuple[str, int], tuple[int, float]] = {}
@@ -94,16 +94,16 @@ def _profiled(name: str) -> Iterator[None]:
         _thread.spans = outer
 
 
-def waiting() -> contextlib.AbstractContextManager[Any]:
-    return _recorded() if _recording else span("wait")
+def waiting(name: str = "wait") -> contextlib.AbstractContextManager[Any]:
+    return _recorded(name) if _recording else span(name)
 
 
 @contextlib.contextmanager
-def _recorded() -> Iterator[None]:
+def _recorded(name: str) -> Iterator[None]:
     frame = user_frame()
     place, start = (frame.f_code.co_filename, frame.f_lineno), time.perf_counter()
     try:
-        with span("wait"):
+        with span(name):
             yield
     finally:
         for report in _recording:

@@ -31,13 +31,14 @@ _SMALL = 1 << 16
 
 
 class Kind(IntEnum):
-    """The meta of BATCH is a pickle, which only a worker loads. All others are JSON."""
+    """The meta of a batch is a pickle, which only a worker loads. All others are JSON."""
 
     BATCH = 1
     NOTICE = 2
     EVENT = 3
     REPLY = 4
     PART = 5  # The leading bytes of a message too long for one frame.
+    SQUEEZED = 6  # A batch. Its meta starts with two bytes that say if meta and blob are in zlib.
 
 
 class Frame(NamedTuple):
@@ -91,6 +92,16 @@ def encode(
         buffers += _one_frame(Kind.PART, 0, meta[:MAX_SECTION], blob[:MAX_SECTION], digest)
         meta, blob = meta[MAX_SECTION:], blob[MAX_SECTION:]
     return buffers + _one_frame(kind | _ENDS_PARTS, route, meta, blob, digest)
+
+
+def unsqueezed(frame: Frame) -> Frame:
+    meta, blob = frame.meta[2:], frame.blob
+    return Frame(
+        Kind.BATCH,
+        frame.route,
+        zlib.decompress(meta) if frame.meta[0] else meta,
+        bytearray(zlib.decompress(blob)) if frame.meta[1] else blob,
+    )
 
 
 def unwritten(buffers: list[Buffer], written: int) -> list[Buffer]:

@@ -23,6 +23,8 @@ M = TypeVar("M", bound="Message")
 WINDOW_COMMANDS = 8192
 WINDOW_BYTES = 32 << 20
 
+LISTED_DIGITS = 16  # How much of each hash is in a listing of the cache.
+
 Op = tuple[Any, ...]
 RandomPart = Literal["seed", "offset", "state"]
 
@@ -266,6 +268,20 @@ class Synchronize(Request[None]):
 
 
 @dataclass
+class Echo(Request[None]):
+    """Its reply only says that the worker has got this far."""
+
+    ignores_errors = True
+    padding: bytes
+
+
+@dataclass
+class ListCache(Request[bytes]):
+    ignores_errors = True
+    folder: str  # Empty for the usual one.
+
+
+@dataclass
 class Check(Request[None]):
     """Fails if one of these storages has no value."""
 
@@ -362,6 +378,13 @@ class Call(Request[CallResults]):
     keep_result: bool  # Whether the result stays on the worker, whatever it is.
 
 
+@dataclass
+class CallAhead(Call):
+    """One that reads no tensor, and whose reply may not be looked at for a while."""
+
+    ignores_errors = True
+
+
 # Events
 
 
@@ -416,6 +439,13 @@ class Warned(Event):
 
 
 @dataclass
+class Missing(Event):
+    """The cache lacks an entry that it listed."""
+
+    key: str
+
+
+@dataclass
 class Fatal(Event):
     reason: str
 
@@ -435,6 +465,11 @@ class Notice(Message):
 @dataclass
 class Interrupt(Notice):
     ticket: int
+
+
+@dataclass
+class Supply(Notice):
+    """Its blob is the entry that was missing."""
 
 
 @dataclass

@@ -20,6 +20,7 @@ from . import devices, functions
 from .clocks import Clocks
 from .compiled import CompiledGraph
 from .copies import Copies
+from .disk_cache import DiskCache
 from .failures import Effects, Failures
 from .port import Port
 from .python.calls import Calls
@@ -42,6 +43,11 @@ class Executor:
         self._clocks = clocks = Clocks(store)
         calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
+        cache = DiskCache(port.ask_for_entry)
+        self._functions = {
+            "upload_and_keep": cache.upload_and_keep,
+            "upload_from_disk": cache.upload_from_disk,
+        }
         importer, table = SourceImporter(), store.table
         self.handlers: dict[type[m.Message], Callable[[Any], Any]] = {
             m.Define: self._define,
@@ -74,7 +80,10 @@ class Executor:
             m.HasPackage: _plain(lambda r: importlib.util.find_spec(r.name) is not None),
             m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.modules)),
             m.RunTrial: _plain(lambda r: trials.run_for_reply(r.name, r.device)),
+            m.Echo: _plain(lambda _: None),
+            m.ListCache: _plain(cache.open),
             m.Call: calls.run,
+            m.CallAhead: calls.run,
         }
 
     def close(self) -> None:
@@ -153,7 +162,7 @@ class Executor:
             raise self._port.give_up(
                 f"an error ruined its device context, so every tensor on it is gone: {reason}"
             )
-        described = describe_error(error, with_traceback=op == "Call")
+        described = describe_error(error, with_traceback=op in ("Call", "CallAhead"))
         return described | {"op": op if isinstance(op, str) else "compiled graph", "on": self._name}
 
     def _carry_out(self, command: m.Command) -> None:
@@ -164,10 +173,9 @@ class Executor:
 
     def _reply_to(self, request: m.Request[Any]) -> None:
         handler = self.handlers[type(request)]
-        if request.ignores_errors:
-            return self._answer_now(request.ticket, type(request).__name__, handler, request)
-        self._answer(request.ticket, type(request).__name__, handler, request)
-        if type(request) is m.Call:
+        answer = self._answer_now if request.ignores_errors else self._answer
+        answer(request.ticket, type(request).__name__, handler, request)
+        if isinstance(request, m.Call):
             self._settings.restore()
 
     def _answer(self, ticket: int, op: Any, action: Callable[..., Any], *arguments: Any) -> None:
@@ -208,7 +216,9 @@ class Executor:
         self._store.table[command.handle] = Runner(template, function, self._store)
 
     def _find(self, op: str | int) -> Any:
-        return functions.find(op) if isinstance(op, str) else self._store.table[op].run
+        if isinstance(op, str):
+            return self._functions.get(op) or functions.find(op)
+        return self._store.table[op].run
 
 
 def _plain(answer: Callable[[Any], object]) -> Callable[[Any], Any]:

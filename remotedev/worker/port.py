@@ -5,17 +5,28 @@ import math
 import os
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from ..protocol.exchange import Exchange
 from ..protocol.framing import encode, new_reader
-from ..wire.frames import BadFrame, Buffer, Frame, Kind, to_json
-from ..wire.messages import ErrorReport, Event, Fatal, Interrupt, Notice, Reply, parse
+from ..wire.frames import BadFrame, Buffer, Frame, Kind, to_json, unsqueezed
+from ..wire.messages import (
+    ErrorReport,
+    Event,
+    Fatal,
+    Interrupt,
+    Missing,
+    Notice,
+    Reply,
+    Supply,
+    parse,
+)
 
 T = TypeVar("T")
+_TICK_SECONDS = 0.01
+_TICKS_BEFORE_REST = 20
 
 
 class LinkEnded(BaseException):
@@ -31,7 +42,7 @@ class Source(Protocol):
 
 class Port:
     def __init__(self, source: Source, write: Callable[[list[Buffer]], object], route: int) -> None:
-        self.exchange = Exchange(route, self._notify, self._read)
+        self.exchange = Exchange(route, self._notify, self._await_news)
         self._source = source
         self._write = write
         self._reader = new_reader(greeted=True)
@@ -40,6 +51,11 @@ class Port:
         self._running_ticket: int | None = None
         self._cancelled: deque[int] = deque(maxlen=64)
         self._senders: set[int] = set()
+        self._supplies: deque[Buffer] = deque()
+        self._has_news = False  # Whether a notice has come since the last wait for one.
+        self._idle_turns = 0  # Odd while the main thread waits for a batch.
+        self._is_resting = False
+        self._wake = threading.Event()
         self._main = threading.get_ident()
 
     def watch_for_interrupts(self) -> None:
@@ -48,9 +64,28 @@ class Port:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def next_batch(self) -> Frame:
-        while not self._batches:
-            self._read()
+        if not self._batches:
+            with self._reading:
+                self._idle_turns += 1
+                while not self._batches:
+                    self._read()
+                self._idle_turns += 1
+        if self._is_resting:
+            self._is_resting = False
+            self._wake.set()
         return self._batches.popleft()
+
+    def _await_news(self) -> None:
+        with self._reading:
+            if not self._has_news:
+                self._read()
+            self._has_news = False
+
+    def ask_for_entry(self, key: str) -> Buffer:
+        self.announce(Missing(key))
+        while not self._supplies:
+            self._await_news()
+        return self._supplies.popleft()
 
     def _send(self, kind: int, meta: bytes, blob: Buffer = b"", route: int = 0) -> None:
         thread = threading.get_ident()
@@ -94,8 +129,6 @@ class Port:
             return action()
         finally:
             self._running_ticket = None
-            with self._reading:  # The watcher may be in its last read.
-                pass
 
     def _read(self) -> None:
         try:
@@ -103,30 +136,52 @@ class Port:
             for frame in self._reader.advance(self._source.read_into(self._reader.space())):
                 if frame.kind == Kind.BATCH:
                     self._batches.append(frame)
-                elif isinstance(notice := parse(Notice, frame.meta), Interrupt):
-                    self._cancelled.append(notice.ticket)
+                elif frame.kind == Kind.SQUEEZED:
+                    self._batches.append(unsqueezed(frame))
                 else:
-                    self.exchange.accept(notice, frame.blob)
+                    self._on_notice(parse(Notice, frame.meta), frame.blob)
         except (EOFError, OSError):
             raise LinkEnded from None
         except BadFrame as error:
             raise self.give_up(f"the link damaged what the client sent: {error}") from None
 
+    def _on_notice(self, notice: Notice, blob: Buffer) -> None:
+        if isinstance(notice, Interrupt):
+            self._cancelled.append(notice.ticket)
+        elif isinstance(notice, Supply):
+            self._supplies.append(blob)
+        else:
+            self.exchange.accept(notice, blob)
+        self._has_news = True
+
     def _watch(self) -> None:
-        # Reading ahead only during a long call spares every other command a thread hand-off.
-        supervisor = os.getppid()
+        # Reading ahead only during long work spares every other command a thread hand-off.
+        supervisor, idle_ticks = os.getppid(), 0
         while os.getppid() == supervisor:
-            time.sleep(0.1)
-            if self._running_ticket is not None and self._reading.acquire(blocking=False):
-                try:
-                    with contextlib.suppress(LinkEnded):
-                        while self._running_ticket and self._source.wait_readable(0):
-                            self._read()
-                finally:
-                    self._reading.release()
+            turns = self._idle_turns
+            self._is_resting = idle_ticks > _TICKS_BEFORE_REST
+            self._wake.wait(10 * _TICK_SECONDS if self._is_resting else _TICK_SECONDS)
+            self._wake.clear()
+            idle_ticks = idle_ticks + 1 if turns == self._idle_turns and turns % 2 else 0
+            if turns == self._idle_turns and not idle_ticks:
+                with contextlib.suppress(LinkEnded):
+                    self._read_ahead()
                 if self._running_ticket in self._cancelled:
                     signal.pthread_kill(self._main, signal.SIGINT)
         os._exit(1)
+
+    def _read_ahead(self) -> None:
+        """The client's window bounds how much there can be."""
+        patience = 0.0
+        while self._source.wait_readable(patience) and self._reading.acquire(blocking=False):
+            try:
+                if self._source.wait_readable(0):
+                    self._read()
+                # The rest of an upload is about to follow.
+                is_bulk = self._reader.mid_frame or any(f.blob for f in list(self._batches)[-1:])
+                patience = _TICK_SECONDS if is_bulk else 0.0
+            finally:
+                self._reading.release()
 
     def _on_interrupt(self, *_: object) -> None:
         # Never inside a send, which would cut a frame short: the watcher signals again.

@@ -14,10 +14,15 @@ from remotedev.worker.port import LinkEnded, Port
 from remotedev.worker.serve import greeting
 
 
+def skip_line(wire):
+    """The worker's source, which this process has."""
+    space = memoryview(bytearray(1 << 20))
+    while wire.wait_readable(None) and space[wire.read_into(space) - 1] != ord("\n"):
+        pass
+
+
 def serve(up, down):
-    source = memoryview(bytearray(1 << 20))
-    while up.wait_readable(None) and source[up.read_into(source) - 1] != ord("\n"):
-        pass  # The worker's source, which this process has.
+    skip_line(up)
     port = Port(up, down.write, route=1)
     executor = Executor(port, 1, "memory")
     down.write([GREETING])

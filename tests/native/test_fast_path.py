@@ -53,7 +53,7 @@ def test_calls_that_differ_only_slightly_get_their_own_plans(dev):
                 results += x * number, x.add(x, alpha=int(number)), torch.full((1,), number).to(x)
                 results += (
                     torch.arange(0, 5, float(number), device=device),
-                    x.float().add(1, alpha=number),
+                    x.float().add(1, alpha=+number),
                 )
                 results += torch._foreach_mul([x, x], [number, 3])
             results += x.sum(0), x.sum(1), x.t().sum(0), x[1:] + 1, x[:1] + 1, x.sum(0, True)
@@ -67,7 +67,13 @@ def test_calls_that_differ_only_slightly_get_their_own_plans(dev):
 def other_value(value):
     if isinstance(value, (list, tuple)):
         return value[::-1] if isinstance(value, list) else (False, False)
-    choices = {"highest": "high", "none": "ieee", "tf32": "ieee", torch.float32: torch.float64}
+    choices = {
+        "highest": "high",
+        "none": "ieee",
+        "tf32": "ieee",
+        "ieee": "tf32",
+        torch.float32: torch.float64,
+    }
     return not value if isinstance(value, bool) else choices[value]
 
 

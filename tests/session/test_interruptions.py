@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from remotedev import RemoteDevice
+from remotedev.ops.dispatch import generic
 from remotedev.tensors import targets
 
 from ..support import assert_same
@@ -25,7 +26,7 @@ def new_shape(dev, _):
 
 
 def known_op(dev, weights):
-    return lambda: weights + 1
+    return lambda: generic("aten::add.Tensor")(weights, 1)  # The core's own path cannot be cut.
 
 
 def copies(dev, weights):
@@ -35,7 +36,7 @@ def copies(dev, weights):
 
 def mixed_precision(dev, weights):
     def action():
-        F.linear(weights[None], weights[None].detach().requires_grad_())
+        F.linear(weights[None], weights[None].detach().requires_grad_()).softmax(0)
 
     return action
 

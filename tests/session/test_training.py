@@ -91,7 +91,7 @@ def test_a_fast_client_waits_for_a_slow_worker(linked, pause):
         if pause and count % 180 == 0:  # Then it is the timer that sends every batch.
             time.sleep(pause)
         unconfirmed = session._queue.sent_commands - session._connection.confirmed_commands
-        ahead = max(ahead, unconfirmed + len(session._queue._items))
+        ahead = max(ahead, unconfirmed + len(session._queue.items))
     assert x.item() == 20_000
     assert ahead <= WINDOW_COMMANDS + 2 * session.link.batch_sizes[1] < 10_000
 

@@ -1,5 +1,6 @@
 """Frames and messages, fuzzed with fixed seeds."""
 
+import random
 import struct
 import zlib
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from remotedev.protocol import framing
 from remotedev.protocol.framing import encode, new_reader
 from remotedev.wire import frames
 from remotedev.wire.frames import BadFrame, Kind
@@ -90,3 +92,19 @@ def test_an_event_survives():
 def test_anything_but_a_well_formed_event_is_refused(text):
     with pytest.raises(BadFrame):
         parse(Event, text.encode())
+
+
+@pytest.mark.parametrize(
+    ("size", "distance"), [(4096, 4096), (8, 8), (8, 509 * 8), (4096, 1 << 19)]
+)
+def test_a_large_frames_checksum_sees_order(size, distance):
+    blob = random.Random(0).randbytes(1 << 20)
+    data = bytearray().join(framing.encode(Kind.BATCH, b"", bytearray(blob)))
+    one, other = slice(1025, 1025 + size), slice(1025 + distance, 1025 + distance + size)
+    data[one], data[other] = data[other], data[one]
+    reader = framing.new_reader(greeted=True)
+    with pytest.raises(BadFrame, match="checksum"):
+        while data:
+            count = min(len(data), len(space := reader.space()))
+            space[:count], data = data[:count], data[count:]
+            reader.advance(count)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ...kernels import transfers
 from ...native.base import is_remote
 
 
@@ -23,11 +24,14 @@ class _Moving:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
 
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        return transfers.as_weights(lambda: tensor.to(self._device))
+
     def __getitem__(self, key: Any) -> Any:
-        return self._source[key].to(self._device)
+        return self._moved(self._source[key])
 
     def get_tensor(self, name: str) -> Any:
-        return self._source.get_tensor(name).to(self._device)
+        return self._moved(self._source.get_tensor(name))
 
     def get_tensors(self) -> dict[str, Any]:
         return {name: self.get_tensor(name) for name in self._source.offset_keys()}

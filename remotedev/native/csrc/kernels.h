@@ -195,6 +195,10 @@ inline void as_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 inline void register_kernel(const char* name, c10::DispatchKey key, torch::CppFunction kernel) {
   static auto* library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, "", 0);
+  struct Silence final : c10::WarningHandler {  // A build may have a kernel for CUDA already.
+    void process(const c10::Warning&) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
   library->impl(name, torch::dispatch(key, std::move(kernel)));
 }
 

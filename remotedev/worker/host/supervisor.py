@@ -80,6 +80,7 @@ def _watch(pid: int, source: int, output: Output, beat_seconds: float) -> NoRetu
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: _kill_group(pid))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP})  # A launcher may pass that on.
     for job in (beat, watch_client):
         threading.Thread(target=job, daemon=True).start()
     for status in _status_changes(pid):

@@ -17,6 +17,7 @@ from ..failures import Failures
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
+from . import iterables
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
 from .unpickling import Unpickler, Watch, missing_package
@@ -37,6 +38,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "method": lambda owner, name, /, *args, **kwargs: getattr(owner, name)(*args, **kwargs),
     "attribute": _attribute,
     "identity": lambda value: value,
+    "hold": iterables.Held,
+    "advance": iterables.advance,
     "load_state": _load_own_state,
     "operator": lambda owner, name, *args: getattr(operator, name)(owner, *args),
     **{f.__name__: f for f in (setattr, delattr, len, iter, next, str, bool, dir)},
