@@ -5,12 +5,15 @@ from .connecting.lineup import as_cuda
 from .connecting.workers import Worker, connect, spawn
 from .device import RemoteDevice
 from .errors import ConnectError, RemoteError, WorkerLost
+from .install.distributed import offer_backend as _offer_backend
 from .kernels.fetching import fetch
 from .parallel.data_parallel import DataParallel
 from .proxies.modules import RemoteModule
 from .proxies.objects import RemoteObject
 from .proxies.rrefs import from_rref, to_rref
 from .session.waits import waits
+
+_offer_backend()  # `init_process_group` may come before the first device.
 
 __all__ = [
     "ConnectError",

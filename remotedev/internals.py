@@ -172,6 +172,16 @@ def add_native_functions(functions: dict[str, Any]) -> None:
     vars(private("torch._C")).update(functions)
 
 
+def work_from_future(future: Any) -> Any:
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
+def rename_group_backend(group: Any, name: str) -> None:
+    """What `get_backend` answers, and so what a subgroup asks for."""
+    table = torch.distributed.distributed_c10d._world.pg_map
+    table[group] = torch.distributed.Backend(name), table[group][1]
+
+
 def remove_library(library: Any) -> None:
     library._destroy()
 

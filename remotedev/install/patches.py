@@ -1,5 +1,6 @@
 """Every attribute of torch or another library that remotedev replaces, and why."""
 
+import datetime
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -13,7 +14,7 @@ from ..native import fallback
 from ..native.base import TYPE
 from ..native.choice import core, is_compiled
 from ..protocol.internals import OLDEST_TORCH, torch_version
-from . import device_module, rebinding, replacements
+from . import device_module, distributed, rebinding, replacements
 from .cuda import foreign
 from .libraries import lightning, peft, safetensors, transformers
 
@@ -168,6 +169,21 @@ PATCHES = [
         "torch.accelerator:synchronize",
         "with no device, it waits for every worker",
         replacements.synchronize,
+    ),
+    Patch(
+        "torch.distributed.distributed_c10d:_new_process_group_helper",
+        '"nccl" means our backend, and a group learns its device here',
+        distributed.new_group,
+    ),
+    _ForCuda(
+        "torch.distributed.distributed_c10d:is_nccl_available",
+        "it is the workers that need it",
+        lambda _: lambda: True,
+    ),
+    _ForCuda(
+        "torch.distributed.distributed_c10d:default_pg_nccl_timeout",
+        "a CPU build has none",
+        lambda timeout: timeout or datetime.timedelta(minutes=10),
     ),
     _by_our_own("empty_cache", _ON_THE_WORKER),
     _by_our_own("memory_stats", _ON_THE_WORKER),

@@ -196,7 +196,7 @@ def validate_flex_device(original: Any, first: Any, *others: Any) -> None:
 
 def refuse_graphs(_: Any) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise RemoteError("remote devices cannot capture graphs. Capture inside dev.run().")
+        raise RemoteError("capture the graphs of a remote device with torch.remote.Graph.")
 
     return staticmethod(refuse)
 

@@ -60,6 +60,11 @@ def forwarding(name: str) -> Callable[..., Any]:
 
 def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
     """For ops that had no kernel to register when the backend was."""
+    if op.namespace == "c10d":
+        name = "nccl" if targets.TYPE.is_cuda else "remote"
+        raise NotImplementedError(
+            f'this process group cannot reach remote tensors. Make it with the backend "{name}".'
+        )
     if op.namespace != "aten":
         _worker_has(op.name(), [args, list(kwargs.values())])  # If not, the op will say so.
     return generic(op.name())(*args, **kwargs)

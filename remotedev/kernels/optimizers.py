@@ -148,6 +148,14 @@ def guarded_step(step: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling() or not (workers := list(_by_worker(optimizer).items())):
             return step(optimizer, *args, **kwargs)
 
+        if workers[0][0].is_capturing and not all(
+            g.get("capturable", True) for g in optimizer.param_groups
+        ):
+            raise RuntimeError(
+                f"Attempting graph capture of step() for an instance of {type(optimizer).__name__} "
+                "whose count of steps is on the CPU. Make it with capturable=True."
+            )
+
         def guarding(closure: Any) -> Any:
             return functools.partial(_transact, optimizer, workers, closure, is_closure=True)
 

@@ -12,7 +12,7 @@ from ..wire.messages import Receive, Send
 
 next_copy = itertools.count().__next__
 # Every worker sees its halves of all copies in the same order, so they cannot deadlock.
-_order = threading.RLock()
+order = threading.RLock()
 
 
 def copy(destination: Tensor, source: Tensor, *, fresh: bool) -> None:
@@ -20,12 +20,13 @@ def copy(destination: Tensor, source: Tensor, *, fresh: bool) -> None:
     sender, receiver = owner_of(source).session, owner_of(destination).session
     sender.check()
     receiver.check()
+    sender.refuse_in_capture("a copy between workers")
     sender.introduce(receiver)
     here = address_of(source), layout_of(source)
     there = address_of(destination), layout_of(destination)
 
     def submit_both() -> None:
-        with _order:
+        with order:
             # A worker lost from now on is reported to its partner.
             sender.check()
             receiver.check()

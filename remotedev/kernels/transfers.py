@@ -128,11 +128,16 @@ def _request(chunk: Tensor) -> Ticket:
 
 def upload(destination: Tensor, source: Tensor) -> None:
     """Returns once `source` may be changed or dropped."""
+    owner_of(destination).session.refuse_in_capture("a copy from the CPU")
     dtype = source.dtype if source.itemsize < destination.itemsize else destination.dtype
 
     def send() -> None:
         pair = destination, source
-        if destination.nbytes > CHUNK_BYTES and destination.is_contiguous() and source.is_contiguous():
+        if (
+            destination.nbytes > CHUNK_BYTES
+            and destination.is_contiguous()
+            and source.is_contiguous()
+        ):
             pair = destination.detach().view(-1), source.detach().view(-1)  # As a storage is cut.
         for remote, local in _paired_chunks(*pair):
             data = to_bytes(local, dtype)

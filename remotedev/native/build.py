@@ -26,6 +26,8 @@ class NotBuilt(Exception):
 def compile_flags() -> list[str]:
     standard = "c++20" if torch_version() >= (2, 12) else "c++17"
     flags = [f"-std={standard}", "-isystem", str(_TORCH / "include")]
+    if torch.distributed.is_available():
+        flags.append("-DREMOTEDEV_DISTRIBUTED")
     if sys.platform == "linux":
         flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     return flags

@@ -98,12 +98,13 @@ class AskingPlan(Plan):
         self._predicted = predicted
 
     def run(self, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
+        if self._predicted and self.session.is_capturing:
+            return self._run_as_predicted(values, args, kwargs)
         ticket = self.session.request(tuple(values))
         if not self._predicted:
             self.session.wait(ticket)
         elif not self.session.succeeds(ticket):
-            plan = self._predicted()
-            return plan.run([plan.handle, *values[1:]], args, kwargs)
+            return self._run_as_predicted(values, args, kwargs)
         if type(ticket.value) in (float, int, bool):
             return ticket.value
         written = tensors_in([argument(key, args, kwargs) for key in self._written])
@@ -113,3 +114,8 @@ class AskingPlan(Plan):
         if self._on_result:
             self._on_result(result, reply.is_all_new_and_dense)
         return result
+
+    def _run_as_predicted(self, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
+        assert self._predicted
+        plan = self._predicted()
+        return plan.run([plan.handle, *values[1:]], args, kwargs)

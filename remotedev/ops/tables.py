@@ -38,7 +38,13 @@ SHAPED_BY_NUMBERS = frozenset({"arange", "range"})
 
 # Arguments that the op changes although its schema does not say so.
 UNDECLARED_WRITES = dict.fromkeys(
-    ("native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"),
+    (
+        "native_batch_norm",
+        "cudnn_batch_norm",
+        "batch_norm_update_stats",
+        "batch_norm_gather_stats",
+        "batch_norm_gather_stats_with_counts",
+    ),
     ("running_mean", "running_var"),
 )
 

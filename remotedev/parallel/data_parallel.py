@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..connecting.devices import target_of
 from ..protocol.internals import tree_map
 from ..proxies.modules import RemoteModule
+from .direct import replicate, team_for
 from .replicas import Replicate
 
 _SHARED_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -18,13 +19,15 @@ class DataParallel(nn.Module):
     """Moves `module` to the first device, and runs a slice of each batch on every device.
 
     Tensor arguments are split along their first dimension, and results are joined on the first
-    device. Parameters, buffers and `state_dict()` are the wrapped module's own.
+    device. Parameters, buffers and `state_dict()` are the wrapped module's own. With `direct`,
+    weights and gradients go between the workers, over ports that this opens.
     """
 
     module: nn.Module
     devices: list[torch.device]
+    direct = False
 
-    def __init__(self, module: nn.Module, devices: Sequence[Any]) -> None:
+    def __init__(self, module: nn.Module, devices: Sequence[Any], *, direct: bool = False) -> None:
         super().__init__()
         if isinstance(devices, (str, torch.device)) or not devices:
             raise ValueError(f"DataParallel needs a list of remote devices, not {devices!r}")
@@ -36,7 +39,9 @@ class DataParallel(nn.Module):
         module.to(placed[0])
         # Sharing the tables, rather than holding a child, keeps "module." out of every name.
         vars(self).update({name: vars(module)[name] for name in _SHARED_TABLES})
-        vars(self).update(module=module, devices=placed, training=module.training)
+        vars(self).update(module=module, devices=placed, direct=direct, training=module.training)
+        if direct:
+            team_for(placed)  # Workers that cannot meet should say so here.
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         count = self._shard_count((args, kwargs))
@@ -44,10 +49,13 @@ class DataParallel(nn.Module):
         # Every copy is queued before any work, so that no worker waits for another's arithmetic.
         # Backward takes the same steps in reverse, so the same holds there.
         shards = [tree_map(self._shard(index, count), (args, kwargs)) for index in range(count)]
-        replicas = [
-            Replicate.apply(device, *named.values()) if named else ()  # type: ignore[no-untyped-call]
-            for device in self.devices[1:count]
-        ]
+        if self.direct and named and count > 1:
+            replicas = replicate(self.devices, list(named.values()))[: count - 1]
+        else:
+            replicas = [
+                Replicate.apply(device, *named.values()) if named else ()  # type: ignore[no-untyped-call]
+                for device in self.devices[1:count]
+            ]
         outputs = [self.module(*shards[0][0], **shards[0][1])]
         for replica, shard in zip(replicas, shards[1:], strict=True):
             weights = dict(zip(named, replica, strict=True))

@@ -11,7 +11,7 @@ _BUCKET_BYTES = 64 << 20
 _ALIGNMENT = 256  # Fast kernels want their operands aligned.
 
 
-def _buckets(tensors: Sequence[Tensor | None]) -> list[list[int]]:
+def buckets(tensors: Sequence[Tensor | None]) -> list[list[int]]:
     full: list[list[int]] = []
     filling: dict[Any, list[int]] = defaultdict(list)
     sizes: dict[Any, int] = defaultdict(int)
@@ -26,18 +26,28 @@ def _buckets(tensors: Sequence[Tensor | None]) -> list[list[int]]:
     return full + list(filling.values())
 
 
+def packed(tensors: Sequence[Tensor]) -> Tensor:
+    padding = tensors[0].new_zeros(_ALIGNMENT // tensors[0].itemsize)
+    parts: list[Tensor] = []
+    for tensor in tensors:
+        parts += tensor.reshape(-1), padding[: -tensor.numel() % len(padding)]
+    return torch.cat(parts)
+
+
+def unpacked(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    step = _ALIGNMENT // flat.itemsize
+    sizes = [size for tensor in like for size in (tensor.numel(), -tensor.numel() % step)]
+    pieces = flat.unsafe_split_with_sizes(sizes)[::2]
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
+
+
 def move_all(tensors: Sequence[Any], device: torch.device) -> list[Any]:
     """Each tensor on `device`. A None stays None."""
     moved = [t if t is None or t.layout is torch.strided else t.to(device) for t in tensors]
-    for bucket in _buckets(tensors):
-        first = tensors[bucket[0]]
-        padding = first.new_zeros(_ALIGNMENT // first.itemsize)
-        parts: list[Tensor] = []
-        for index in bucket:
-            parts += tensors[index].reshape(-1), padding[: -tensors[index].numel() % len(padding)]
-        pieces = torch.cat(parts).to(device).unsafe_split_with_sizes([len(p) for p in parts])
-        for index, piece in zip(bucket, pieces[::2], strict=True):
-            moved[index] = piece.view(tensors[index].shape)
+    for bucket in buckets(tensors):
+        chosen = [tensors[index] for index in bucket]
+        for index, copy in zip(bucket, unpacked(packed(chosen).to(device), chosen), strict=True):
+            moved[index] = copy
     return moved
 
 

@@ -1,9 +1,10 @@
 """The private names of torch that both ends use. The client's own are in `remotedev.internals`."""
 
+import contextlib
 import importlib
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -111,6 +112,50 @@ def pack_for_cudnn(weights: list[torch.Tensor], mode: str, *shape: Any) -> None:
         code = importlib.import_module("torch.backends.cudnn.rnn").get_cudnn_mode(mode)
         per_layer, input_size, *rest = shape
         private("torch._cudnn_rnn_flatten_weight")(weights, per_layer, input_size, code, *rest)
+
+
+@contextlib.contextmanager
+def noting_ops() -> Iterator[set[str]]:
+    """Afterwards the set has the ops that ran. Unlike a dispatch mode, this changes no choice."""
+    names: set[str] = set()
+    kinds = torch._C._profiler.ProfilerState.CPU, *[False] * 5
+    config = torch._C._profiler.ProfilerConfig(*kinds, torch._C._profiler._ExperimentalConfig())
+    torch._C._autograd._enable_profiler_legacy(config)
+    try:
+        yield names
+    finally:
+        threads = torch._C._autograd._disable_profiler_legacy()
+        names.update(event.name() for events in threads for event in events)
+
+
+def gloo_group(store: Any, rank: int, size: int, address: str, to_meet: Any, timeout: Any) -> Any:
+    """It listens on `address` alone."""
+    kind = torch.distributed.ProcessGroupGloo
+    options = kind._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout = [kind.create_device(hostname=address)], to_meet
+    group = kind(store, rank, size, options)
+    (getattr(group, "set_timeout", None) or group._set_default_timeout)(timeout)
+    return group
+
+
+def nccl_group(store: Any, rank: int, size: int, timeout: Any) -> Any:
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return torch.distributed.ProcessGroupNCCL(store, rank, size, options)
+
+
+def collective_options(name: str, op: str, root: int = 0) -> Any:
+    kind = name.title().replace("_", "").replace("AllR", "Allr").replace("AllG", "Allg")
+    options = getattr(torch._C._distributed_c10d, f"{kind}Options")()
+    if hasattr(options, "reduceOp"):
+        options.reduceOp = getattr(torch.distributed.ReduceOp, op)
+    if hasattr(options, "rootRank"):
+        options.rootRank = root
+    return options
+
+
+all_gather = operator.attrgetter("_allgather_base")
+reduce_scatter = operator.attrgetter("_reduce_scatter_base")
 
 
 def validate_sparse(tensor: torch.Tensor) -> None:

@@ -18,6 +18,7 @@ from ..session.connection import Ticket
 from ..tensors.replies import Reply
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import Call, CallResults
+from . import foresight
 from .pickling import Packer, Proxies
 
 
@@ -61,6 +62,8 @@ def call(
 class Started(NamedTuple):
     packer: Packer
     ticket: Ticket
+    request: Call
+    signature: Any
 
 
 def start(
@@ -94,13 +97,22 @@ def start(
         keep_result=keep_result,
     )
     settings.follow_all()
-    return Started(packer, session.request(request))
+    signature = None if kind is not Call else foresight.prepare(session, request, packer.mirrors)
+    ticket = session.request(request)
+    if request.foreseen:
+        ticket.error, ticket.value, ticket.blob = None, request.foreseen, b""
+    return Started(packer, ticket, request, signature)
 
 
 def finish(started: Started, *, counted: bool = True) -> Any:
-    packer, ticket = started
+    packer, ticket, request, signature = started
+    session = packer.target.session
     try:
-        packer.target.session.wait(ticket, counted=counted)
+        if request.foreseen:
+            session.flush()
+            session.pace()
+        else:
+            session.wait(ticket, counted=counted)
     except BaseException:
         for mirror in packer.mirrors:
             mirror.distrust_worker()
@@ -108,6 +120,8 @@ def finish(started: Started, *, counted: bool = True) -> Any:
     reply = CallReply(packer, ticket)
     result = reply.read()
     reply.bring_back_changes()
+    if request.is_watched:
+        foresight.learn(session, signature, reply.message)
     return result
 
 

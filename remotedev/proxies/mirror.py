@@ -31,6 +31,7 @@ class Mirror:
         self._nodes: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._order: list[int] = []
         self._sent: Any = None
+        self.version = object()  # Replaced whenever the worker's state is.
 
     def node(self, number: int) -> Any:
         node = self._nodes.get(number)
@@ -119,5 +120,7 @@ class Mirror:
             if packer.sends_gradients and (gradient := packer.gradient_of(tensor, copy)):
                 gradients[index] = gradient
         state, sent = (nodes, located), self._sent
-        self._sent = state
-        return self.handle, None if state == sent else state, gradients
+        if state == sent:
+            return self.handle, None, gradients
+        self._sent, self.version = state, object()
+        return self.handle, state, gradients

@@ -52,11 +52,12 @@ class Session:
     ) -> None:
         """Starts the worker. `on_late_error` gets the storages that one has left with no value."""
         self.name = name
-        self.link = link
+        self.link, self.heartbeat = link, heartbeat
         self._partners: set[Session] = set()  # Those it has copied to or from.
         self._on_end, self._on_late_error = on_end, on_late_error
         self._round_trips = self._ops_at_last_reply = 0
         self._journal = Journal()
+        self.is_capturing = False
         wake, loans = Doorbell(), Loans(self, cache or "")
         self.loans = None if cache is None else loans
         self._connection = Connection(
@@ -94,10 +95,19 @@ class Session:
         """A handle that the worker frees when `holder` dies."""
         return lease(holder, next_handle(), self, self.release)
 
+    def refuse_in_capture(self, what: str) -> None:
+        if self.is_capturing:
+            raise RemoteError(
+                f"{what} is not permitted while a graph is being captured, as on CUDA. "
+                "Move this line out of the capture, and run the step once before you capture it."
+            )
+
     # Requests
 
     def request(self, request: Op | Request[Any]) -> Ticket:
         """Queue something that has a reply. Pass the ticket to `wait`."""
+        if self.is_capturing and (isinstance(request, tuple) or not request.suits_capture):
+            self.refuse_in_capture("waiting for a value, or for a shape that is not yet known,")
         proves_success = isinstance(request, tuple) or not request.ignores_errors
         ticket = Ticket(self._queue.position() if self._journal.entries and proves_success else 0)
         ticket.handle, ticket.proves_success = self.lease(ticket), proves_success
@@ -186,6 +196,10 @@ class Session:
     def synchronize(self) -> None:
         self.ask(Synchronize())
 
+    def drain(self) -> None:
+        """Wait until the worker has run all that is queued. It raises no late error."""
+        self.ask(Echo(b""))
+
     @property
     def has_unconfirmed_work(self) -> bool:
         return self._queue.ops() != self._ops_at_last_reply
@@ -220,7 +234,8 @@ class Session:
 
     def settle(self) -> None:
         """Wait until undos can be dropped, because they hold much memory. It raises no error."""
-        self.succeeds(self.request(Check([])))
+        if not self.is_capturing:
+            self.succeeds(self.request(Check([])))
 
     def _take_error(self, error: Any) -> Exception:
         try:

@@ -192,6 +192,25 @@ class Receive(Command):
     fresh: bool  # Whether the destination was made for this copy, and holds nothing yet.
 
 
+@dataclass
+class Replay(Command):
+    is_op = True
+    capture: int
+
+
+@dataclass
+class Collective(Command):
+    """Each place is (address, layout). The same place twice means that it works in place."""
+
+    is_op = True
+    group: int
+    name: str
+    source: tuple[int, Any] | None
+    result: tuple[int, Any] | None
+    is_fresh: bool  # As for `Receive`.
+    details: dict[str, Any]
+
+
 # Replies
 
 
@@ -241,6 +260,7 @@ class CallResults(Results):
     modules: list[Any]
     graph: KeptGraph | None
     cut_off: list[int]
+    is_pure: bool  # Whether it was watched, and only its signature shaped its results.
 
 
 class Damage(TypedDict):
@@ -259,6 +279,7 @@ class Request(Message, Generic[T]):
     """Its reply holds a `T`, or else the pending errors."""
 
     ignores_errors: ClassVar[bool] = False
+    suits_capture: ClassVar[bool] = False  # Whether it needs nothing of the captured work.
     ticket: int = field(default=0, kw_only=True)
 
 
@@ -271,7 +292,7 @@ class Synchronize(Request[None]):
 class Echo(Request[None]):
     """Its reply only says that the worker has got this far."""
 
-    ignores_errors = True
+    ignores_errors = suits_capture = True
     padding: bytes
 
 
@@ -290,14 +311,14 @@ class Check(Request[None]):
 
 @dataclass
 class Assess(Request[Damage]):
-    ignores_errors = True
+    ignores_errors = suits_capture = True
 
 
 @dataclass
 class RecordEvent(Request[tuple[float, bool]]):
     """Its ticket names the event. The reply has the time, and whether an error is pending."""
 
-    ignores_errors = True
+    ignores_errors = suits_capture = True
     device: str
 
 
@@ -322,6 +343,7 @@ class ListDevices(Request[list[str]]):
 
 @dataclass
 class QueryDevice(Request[Any]):
+    suits_capture = True
     device: str
     question: str  # A function of the device's module, such as `torch.cuda`.
     arguments: tuple[Any, ...]
@@ -336,6 +358,7 @@ class GetRandom(Request[Any]):
 
 @dataclass
 class ChooseAttention(Request[int]):
+    suits_capture = True
     device: str
     tensors: list[Any]
     options: tuple[Any, ...]
@@ -349,6 +372,7 @@ class HasPackage(Request[bool]):
 
 @dataclass
 class HasOperator(Request[bool]):
+    suits_capture = True
     name: str
     modules: list[str]  # To import, one by one, until it has.
 
@@ -359,6 +383,64 @@ class RunTrial(Request[tuple[bytearray, float]]):
 
     device: str
     name: str
+
+
+@dataclass
+class BeginCapture(Request[None]):
+    """Its ticket names the capture. Until its end, ops are recorded and not run."""
+
+    ignores_errors = True
+    device: str
+    pool: int
+
+
+@dataclass
+class EndCapture(Request[None]):
+    ignores_errors = True
+
+
+@dataclass
+class DescribeHost(Request[dict[str, Any]]):
+    """The first of five steps that form a group. No earlier error may keep a rank from one."""
+
+    ignores_errors = True
+    device: str
+
+
+@dataclass
+class OpenGroup(Request[dict[str, Any]]):
+    """Its ticket names the group. The reply says where its peers can knock."""
+
+    ignores_errors = True
+    is_local: bool
+    heartbeat: float
+
+
+@dataclass
+class ProbePeers(Request[list[list[Any]]]):
+    ignores_errors = True
+    group: int
+    peers: dict[int, dict[str, Any]]
+
+
+@dataclass
+class HostStore(Request[int]):
+    ignores_errors = True
+    group: int
+    address: str
+
+
+@dataclass
+class JoinGroup(Request[None]):
+    ignores_errors = True
+    group: int
+    rank: int
+    names: list[str]
+    device: str
+    address: str
+    store: tuple[str, int]
+    uses_nccl: bool
+    timeout: float
 
 
 @dataclass
@@ -376,6 +458,9 @@ class Call(Request[CallResults]):
     autocast: Any  # A dtype, or None.
     watch_arguments: bool  # Whether to report changes to arguments that went by value.
     keep_result: bool  # Whether the result stays on the worker, whatever it is.
+    is_watched: bool = False
+    # The reply that the client has taken for granted. The worker then sends none.
+    foreseen: CallResults | None = None
 
 
 @dataclass

@@ -5,6 +5,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import length_hint
 from typing import Any
 
@@ -14,17 +15,20 @@ from ..protocol import settings, trials
 from ..protocol.templates import Template
 from ..protocol.values import Encoder, describe_error
 from ..wire import messages as m
-from ..wire.frames import Frame
+from ..wire.frames import Frame, to_json
 from ..wire.importer import SourceImporter
 from . import devices, functions
+from .captures import Capture
 from .clocks import Clocks
 from .compiled import CompiledGraph
 from .copies import Copies
 from .disk_cache import DiskCache
 from .failures import Effects, Failures
+from .groups import member
+from .groups.collectives import Collectives
 from .port import Port
 from .python.calls import Calls
-from .results import run_and_describe
+from .results import Unmade, run_and_describe
 from .store import Store
 from .templates import Runner
 
@@ -32,14 +36,15 @@ _ONE_ELEMENT = torch.zeros((), dtype=torch.int64)
 
 
 class Executor:
-    def __init__(self, port: Port, route: int, name: str) -> None:
+    def __init__(self, port: Port, name: str) -> None:
         self._port = port
         self._name = name
         self._store = store = Store()
-        self._failures = failures = Failures(store, route)
+        self._failures = failures = Failures(store)
         self._devices = own = devices.Devices(store)
         self._settings = settings.Follower()
         self._unconfirmed = [0, 0]
+        self._captures: list[Capture] = []  # The one under way, if any.
         self._clocks = clocks = Clocks(store)
         calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
@@ -80,6 +85,15 @@ class Executor:
             m.HasPackage: _plain(lambda r: importlib.util.find_spec(r.name) is not None),
             m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.modules)),
             m.RunTrial: _plain(lambda r: trials.run_for_reply(r.name, r.device)),
+            m.BeginCapture: _plain(self._begin_capture),
+            m.EndCapture: _plain(lambda _: self._captures.pop().finish()),
+            m.Replay: self._replay,
+            m.Collective: Collectives(store, failures, self._fail).run,
+            m.DescribeHost: _plain(lambda r: member.describe(name, r.device)),
+            m.OpenGroup: _plain(self._open_group),
+            m.ProbePeers: _plain(lambda r: table[r.group].mesh.probe(r.peers)),
+            m.HostStore: _plain(lambda r: table[r.group].host_store(r.address)),
+            m.JoinGroup: _plain(lambda r: table[r.group].join(r)),
             m.Echo: _plain(lambda _: None),
             m.ListCache: _plain(cache.open),
             m.Call: calls.run,
@@ -113,11 +127,14 @@ class Executor:
         """Run commands up to the first that needs a reply, and return that one."""
         store, table = self._store, self._store.table
         failed, pending = self._failures.failed, self._failures.pending
+        captures = self._captures
         for command in commands:
             if type(command) is int:
                 table.pop(command, None)
                 if command in store.exposed or store.reserved:
                     store.forget(command)
+                    if captures:
+                        captures[0].free(command)
                 if failed or pending:
                     self._failures.forget(command)
             elif type(command[0]) is str:
@@ -126,7 +143,7 @@ class Executor:
                 self._carry_out(message)
             elif (runner := table[command[0]]).waits:
                 return command
-            elif failed or pending:
+            elif failed or pending or captures:
                 self._run_checked(runner, command)
             else:
                 try:
@@ -144,12 +161,35 @@ class Executor:
     def _run_checked(self, runner: Runner, command: m.Op) -> None:
         effects = runner.effects(command)
         if self._failures.admit(effects):
+            run = partial(self._captures[0].add, runner) if self._captures else runner.run
+            self._attempt(partial(run, command), runner.template.op, effects)
+
+    def _attempt(self, action: Callable[[], None], op: Any, effects: Effects) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._fail(error, op, effects)
+        else:
+            self._failures.succeeded(effects)
+
+    def _begin_capture(self, request: m.BeginCapture) -> None:
+        capture = Capture(self._store, torch.device(request.device), request.pool)
+        self._store.table[request.ticket] = capture
+        self._captures[:] = [capture]
+
+    def _replay(self, command: m.Replay) -> None:
+        capture, failures = self._store.table[command.capture], self._failures
+        if not (failures.failed or failures.pending):
             try:
-                runner.run(command)
+                return capture.replay()  # type: ignore[no-any-return]
             except Exception as error:
-                self._fail(error, runner.template.op, effects)
-            else:
-                self._failures.succeeded(effects)
+                self._fail(error, "a replayed graph", capture.effects())
+                return None
+        effects = capture.effects()
+        failures.blame(effects.reads)
+        if failures.pending:  # It may hold an optimizer's step, which any error skips.
+            return failures.skip(effects, failures.pending[0])
+        return self._attempt(capture.replay, "a replayed graph", effects)
 
     def _fail(self, error: Exception, op: Any, effects: Effects | None) -> m.ErrorReport:
         failure = self._failures.record(self._describe(error, op))
@@ -173,10 +213,27 @@ class Executor:
 
     def _reply_to(self, request: m.Request[Any]) -> None:
         handler = self.handlers[type(request)]
+        if isinstance(request, m.Call) and request.foreseen:
+            return self._run_foreseen(request, request.foreseen)
         answer = self._answer_now if request.ignores_errors else self._answer
         answer(request.ticket, type(request).__name__, handler, request)
         if isinstance(request, m.Call):
             self._settings.restore()
+
+    def _run_foreseen(self, call: m.Call, foreseen: m.CallResults) -> None:
+        failures = self._failures
+        try:
+            answer = None if failures.pending else self.handlers[m.Call](call)
+            if answer and to_json(answer[0]) != to_json(foreseen):
+                raise RuntimeError(
+                    "a RemoteModule's results changed their form, although its arguments had not. "
+                    "Call it as dev.run(module, ...), which waits each time."
+                )
+        except Exception as error:
+            self._fail(error, "Call", None)
+        self._settings.restore()
+        if failures.pending:
+            self._store.table[call.ticket] = Unmade(failures, foreseen["storages"])
 
     def _answer(self, ticket: int, op: Any, action: Callable[..., Any], *arguments: Any) -> None:
         """Reply with the action's (value, blob), unless an earlier error has to come first."""
@@ -203,6 +260,11 @@ class Executor:
         if effects:
             failures.succeeded(effects)
         return answer
+
+    def _open_group(self, request: m.OpenGroup) -> dict[str, Any]:
+        made = member.Member(request.is_local, request.heartbeat, self._port.give_up)
+        self._store.table[request.ticket] = made
+        return made.mesh.door
 
     def _define(self, command: m.Define) -> None:
         template = Template(*command.template)

@@ -6,6 +6,7 @@ failed until they are wholly overwritten. In a transaction, any pending error sk
 """
 
 import itertools
+import secrets
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,11 +36,11 @@ class Effects(NamedTuple):
 
 
 class Failures:
-    def __init__(self, store: Store, route: int) -> None:
+    def __init__(self, store: Store) -> None:
         self.pending: list[Failure] = []
         self.failed: dict[int, Failure] = {}
         self._store = store
-        self._route = route
+        self._origin = secrets.token_hex(6)  # Errors spread to the workers of other clients too.
         self._numbers = itertools.count()
         self._newer: set[int] = set()
         self._recoverable: set[int] = set()
@@ -56,7 +57,7 @@ class Failures:
             self._broken = list(self._open)
         if len(self.pending) == _MAX_PENDING:
             return self.pending[-1]
-        self.pending.append(Failure({"id": f"{self._route}.{next(self._numbers)}", **error}))
+        self.pending.append(Failure({"id": f"{self._origin}.{next(self._numbers)}", **error}))
         return self.pending[-1]
 
     def blame(self, handles: list[int]) -> Failure | None:

@@ -12,7 +12,7 @@ from ..protocol import internals
 from ..protocol.names import OpName, find_op
 from ..protocol.tensors import to_bytes
 from ..wire.messages import ChooseAttention
-from . import graphs, old_kernels
+from . import graphs, old_kernels, sync_batch_norm
 from .uploads import upload
 
 
@@ -69,6 +69,7 @@ def find(name: str) -> Callable[..., Any]:
 _OWN: dict[str, Callable[..., Any]] = {
     "aten::_local_scalar_dense": torch.Tensor.item,
     "aten::_sparse_mm_reduce_impl": sparse_mm_reduce,
+    **sync_batch_norm.KERNELS,
     **old_kernels.replacements(),
     "upload": upload,
     "download": to_bytes,

@@ -109,7 +109,7 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
         torch.set_num_threads(options["threads"])
     port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
     port.watch_for_interrupts()
-    executor = Executor(port, options["route"], options["name"])
+    executor = Executor(port, options["name"])
     try:
         _forward_output(port)
         port.announce(greeting())

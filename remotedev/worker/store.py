@@ -57,6 +57,9 @@ class Store:
         view = base.as_strided(shape, strides, offset)
         return set_lazy_bits(view, conj, neg) if conj or neg else view
 
+    def entry(self, handle: int) -> Any:
+        return self.table.get(handle) or self._allocate(handle)
+
     def _allocate(self, handle: int) -> tuple[None, torch.Tensor]:
         if handle not in self.reserved:
             raise RuntimeError("a tensor was used that an interrupted call never finished making")

@@ -54,6 +54,7 @@ class Runner:
         self.waits = template.outputs is None
         self.is_read = template.op in ("aten::_local_scalar_dense", "download")
         self.tensors: list[tuple[int, Layout, bool]] = []  # Position in a command, and if written.
+        self.objects: list[int] = []  # Positions, too.
         self._store = store
         self._table = store.table
         self._positions = itertools.count(1)
@@ -65,7 +66,7 @@ class Runner:
         for name, slot in template.kwargs.items():
             if slot[0] != Slot.CONSTANT:
                 self._kwarg_getters.append((name, self._getter(slot, name in template.written)))
-        self._outputs = [
+        self.outputs = [
             (index, next(self._positions), interned(layout), opaque)
             for index, layout, opaque in template.outputs or ()
         ]
@@ -89,6 +90,7 @@ class Runner:
         if kind == Slot.VALUE:
             return itemgetter(position)
         if kind == Slot.OBJECT:
+            self.objects.append(position)
             return lambda command: table[command[position]]
         if kind == Slot.HOST_TENSOR:
             return lambda command: from_bytes(command[position], *detail)
@@ -124,15 +126,15 @@ class Runner:
         else:
             result = self.function(*args, **kwargs) if kwargs else self.function(*args)
         self._calls += 1
-        if self._calls == _CALLS_BEFORE_UNROLLING and not (self._may_alias and self._outputs):
-            self._unroll(type(result) is Tensor or not self._outputs)
-        if not self._outputs:
+        if self._calls == _CALLS_BEFORE_UNROLLING and not (self._may_alias and self.outputs):
+            self._unroll(type(result) is Tensor or not self.outputs)
+        if not self.outputs:
             return
         results = [result] if type(result) is Tensor else flattened(result)
         if self._may_alias:
             given = [args[index] for index, _ in self._arg_getters]
             self._separate(results, [given, list(kwargs.values())])
-        for index, position, layout, opaque in self._outputs:
+        for index, position, layout, opaque in self.outputs:
             tensor = results[index]
             if (
                 tensor is not None
@@ -175,7 +177,7 @@ class Runner:
             if isinstance(value, torch.Tensor) and value.layout is torch.strided
         }
         clean = self._is_aten
-        for index, _, _, opaque in self._outputs:
+        for index, _, _, opaque in self.outputs:
             if (tensor := results[index]) is not None:
                 if tensor.layout is not torch.strided:
                     raise RuntimeError(_mismatch(f"a {tensor.layout} tensor", "a dense one"))
@@ -193,7 +195,7 @@ class Runner:
                 replaces.append(handle)
             else:
                 reads.append(handle)
-        creates = [(command[position], layout) for _, position, layout, _ in self._outputs]
+        creates = [(command[position], layout) for _, position, layout, _ in self.outputs]
         return Effects(reads, writes, replaces, creates, self.device)
 
 

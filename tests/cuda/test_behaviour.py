@@ -281,3 +281,20 @@ def trial_work(name, device):
 def test_the_doctors_trials_run_the_same_kernels_both_ways(gpu):
     for name in trials.TRIALS:
         assert trial_work(name, gpu) == there(gpu, "test_behaviour:trial_work", name, "cuda:0")
+
+
+def test_a_replay_is_one_launch_of_a_real_graph(gpu):
+    model, x = torch.nn.Linear(8, 8).to(gpu), torch.ones(4, 8, device=gpu)
+    optimizer, graph = torch.optim.SGD(model.parameters(), 0.1), torch.remote.Graph()
+
+    def step():
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    step()
+    with torch.remote.device(gpu), torch.remote.graph(graph):
+        step()
+    with recording(gpu) as lines:
+        graph.replay()
+    assert (count(lines, "graph"), count(lines, "kernel"), count(lines, "library")) == (1, 0, 0)

@@ -24,7 +24,7 @@ def skip_line(wire):
 def serve(up, down):
     skip_line(up)
     port = Port(up, down.write, route=1)
-    executor = Executor(port, 1, "memory")
+    executor = Executor(port, "memory")
     down.write([GREETING])
     with contextlib.suppress(LinkEnded):
         port.announce(greeting())
@@ -89,5 +89,5 @@ def test_bytes_that_never_come_end_the_wait(fault):
 def test_every_command_and_request_has_one_handler():
     families = messages.Command, messages.Request
     records = {kind for kind in messages.RECORDS.values() if issubclass(kind, families)}
-    executor = Executor(Port(Wire(), Wire().write, route=1), 1, "memory")
+    executor = Executor(Port(Wire(), Wire().write, route=1), "memory")
     assert executor.handlers.keys() == records - set(families)

@@ -1,5 +1,6 @@
 """Several workers from one script."""
 
+import copy
 import os
 import random
 import signal
@@ -112,17 +113,22 @@ class Branching(nn.Module):
         return self.second(self.first(x).relu_() + self.shift)
 
 
-def test_data_parallel_matches_one_device(pair):
-    parallel = DataParallel(module := Branching(), pair)
+@pytest.mark.parametrize("direct", [False, True])
+def test_data_parallel_matches_one_device(pair, direct):
+    parallel = DataParallel(module := Branching(), pair, direct=direct)
     assert_same(train(parallel, pair[0], 20), train(Branching(), "cpu", 20), rtol=1e-4, atol=1e-4)
     assert list(map(id, parallel.parameters())) == list(map(id, module.parameters()))
     assert module.unused.weight.grad is None
 
 
 @pytest.mark.parametrize("batch", [1, 2, 7])
-def test_data_parallel_with_any_batch(dev, other, batch):
+@pytest.mark.parametrize("direct", [False, True])
+def test_data_parallel_with_any_batch(dev, other, batch, direct):
     x = torch.randn(batch, 6, requires_grad=True)
-    outputs = [model(x) for model in (DataParallel(Branching(), [dev, other, dev]), Branching())]
+    outputs = [
+        model(x)
+        for model in (DataParallel(Branching(), [dev, other, dev], direct=direct), Branching())
+    ]
     assert_same(*host([(out, torch.autograd.grad(out.square().sum(), x)) for out in outputs]))
 
 
@@ -134,6 +140,24 @@ def test_data_parallel_moves_weights_in_a_few_copies(dev, other):
         return remotedev.kernels.peer_copies.next_copy() - before
 
     assert messages(1) == messages(20)
+
+
+def test_direct_data_parallel_keeps_weights_off_the_link_and_survives_an_error(nested, other):
+    torch.manual_seed(0)
+    local = nn.Sequential(nn.Embedding(5, 500, sparse=True), nn.Linear(500, 500), nn.Linear(500, 1))
+    ids = torch.arange(6) % 5
+    model = DataParallel(copy.deepcopy(local), [other, nested, RemoteDevice("outer")], direct=True)
+    with pytest.raises(IndexError):
+        model(torch.tensor([0, 9, 0])).sum().backward()
+        other.synchronize()
+    model.zero_grad()
+    with counting(nested) as grown:
+        model(ids).square().sum().backward()
+        nested.synchronize()
+    assert grown["bytes_sent"] + grown["bytes_received"] < 100_000 < local[1].weight.nbytes
+    local(ids).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), local.parameters(), strict=True):
+        assert_same(ours.grad.cpu().to_dense(), theirs.grad.to_dense(), rtol=1e-4, atol=1e-4)
 
 
 def test_data_parallel_refuses_to_guess(dev, other):

@@ -13,6 +13,7 @@ import torch
 
 from ... import internals
 from ...errors import RemoteError
+from ...graphs import capture
 from ...native.choice import require_compiled_core
 from ...tensors import targets
 from .. import device_module, rebinding
@@ -75,7 +76,7 @@ def _refusing(name: str, reason: str, original: Any) -> Any:
 def _replacements() -> dict[str, Any]:
     ours = {
         name: getattr(device_module, name)
-        for part in (devices, memory, random, streams)
+        for part in (capture, devices, memory, random, streams)
         for name in part.__all__
     }
     for name, original in vars(torch.cuda).items():
@@ -86,6 +87,8 @@ def _replacements() -> dict[str, Any]:
         "get_device_properties": get_device_properties,
         "get_device_capability": get_device_capability,
         "get_arch_list": get_arch_list,
+        "CUDAGraph": ours.pop("Graph"),
+        "make_graphed_callables": torch.cuda.make_graphed_callables,
         "default_generators": _DefaultGenerators(),
         "ipc_collect": _nothing,
         "_lazy_init": lambda: None,

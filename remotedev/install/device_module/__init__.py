@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...graphs.capture import *  # noqa: F403
 from . import random
 from .devices import *  # noqa: F403
 from .memory import *  # noqa: F403

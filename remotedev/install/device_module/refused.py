@@ -6,7 +6,8 @@ _THERE = "Use torch.cuda inside dev.run()."
 _REASONS = {
     r"\w+(Tensor|Storage)": "legacy tensor types are CUDA's. Pass dtype= and device=.",
     "amp": 'use torch.autocast("remote") and torch.amp.GradScaler("remote").',
-    r".*[gG]raph.*|export_dot": f"remote devices cannot capture graphs. {_THERE}",
+    "CUDAGraph|graphs|make_graphed_callables": "capture with torch.remote.Graph and graph.",
+    r"graph_annotations|export_\w+": f"it looks inside the worker's graphs. {_THERE}",
     r".*(Allocator|Pool|_pool)|(caching|change_current)_allocator.*|ipc_collect": (
         f"it deals in pointers to the worker's memory. {_THERE}"
     ),

@@ -9,8 +9,7 @@ from ...errors import RemoteError
 from ...native.choice import core, require_compiled_core
 from ...tensors import targets
 
-__all__ = """Event Stream StreamContext current_stream default_stream is_current_stream_capturing
-    set_stream stream""".split()
+__all__ = """Event Stream StreamContext current_stream default_stream set_stream stream""".split()
 
 
 class Stream(torch.Stream):
@@ -79,7 +78,3 @@ class StreamContext:
 
 
 stream = StreamContext
-
-
-def is_current_stream_capturing() -> bool:
-    return False

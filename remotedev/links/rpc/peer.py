@@ -1,15 +1,13 @@
 """`remotedev worker`: an RPC peer that does nothing but serve."""
 
-import contextlib
-import fcntl
 import os
 import signal
 import socket
 import sys
 
+from ... import interfaces
 from ...errors import ConnectError
 
-_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
 _LONGEST_TIMEOUT = 20 * 24 * 3600  # RPC counts milliseconds in 32 bits.
 
 
@@ -22,13 +20,8 @@ def _interface_towards(host: str, port: int) -> str | None:
             raise ConnectError(
                 f"cannot reach the master {host!r} ({error}). Check --master."
             ) from None
-        ours = socket.inet_aton(probe.getsockname()[0])
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, name.encode().ljust(256, b"\0"))
-                if answer[20:24] == ours:
-                    return name
-    return None
+        ours = probe.getsockname()[0]
+    return next((name for name, address in interfaces.addresses().items() if address == ours), None)
 
 
 def serve(name: str | None, rank: int | None, world_size: int | None, master: str | None) -> None:

@@ -5,6 +5,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <thread>
+#ifdef REMOTEDEV_DISTRIBUTED
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+#endif
 
 #include "generator.h"
 #include "guard.h"
@@ -47,6 +50,12 @@ void install_as_cuda() {
   device_type = c10::DeviceType::CUDA;
   dense_key = c10::DispatchKey::CUDA;
   install_parts(torch::profiler::impl::registerCUDAMethods);
+#ifdef REMOTEDEV_DISTRIBUTED
+  // DDP would time its steps with this machine's CUDA events.
+  c10d::TimerRegistry()->Register(
+      device_type, [](c10::Device) { return c10d::TimerRegistry()->Create(c10::kCPU, c10::kCPU); },
+      c10::REGISTRY_PREFERRED);
+#endif
   rebuild_as<CudaHooks>(at::detail::getCUDAHooks());
   // Torch allows one accelerator, and a laptop's build may have either of these.
   rebuild_as<at::MPSHooksInterface>(at::detail::getMPSHooks());

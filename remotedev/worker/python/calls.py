@@ -17,7 +17,7 @@ from ..failures import Failures
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
-from . import iterables
+from . import iterables, purity
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
 from .unpickling import Unpickler, Watch, missing_package
@@ -93,7 +93,9 @@ class Calls:
                 values.append(tensor)
         before = [mirror.fingerprint() for mirror in mirrors]
         try:
-            value, changed = self._port.interruptibly(ticket, lambda: self._invoke(call, values))
+            value, changed, is_pure = self._port.interruptibly(
+                ticket, lambda: self._invoke(call, values)
+            )
         finally:
             _restore_thread_state()
         results = store.table[ticket] = _CallResults(store, values, mirrors)
@@ -118,6 +120,7 @@ class Calls:
             "modules": modules,
             "graph": graph,
             "cut_off": cut_off,
+            "is_pure": is_pure,
         }
         return reply, results.blob
 
@@ -141,7 +144,7 @@ class Calls:
                 return store.table[handle]
         raise ValueError(f"unknown attachment {kind!r}")
 
-    def _invoke(self, call: Call, values: list[Any]) -> tuple[Any, list[Any]]:
+    def _invoke(self, call: Call, values: list[Any]) -> tuple[Any, list[Any], bool]:
         try:
             if isinstance(call.function, str):
                 function = _FUNCTIONS[call.function]
@@ -158,8 +161,11 @@ class Calls:
             if call.autocast:
                 modes.enter_context(torch.autocast(call.device.partition(":")[0], call.autocast))
             torch.set_grad_enabled(call.grad_enabled)
-            value = function(*args, **kwargs)
-        return value, watch.changed()
+            if call.is_watched:
+                value, is_pure = purity.watched(lambda: function(*args, **kwargs))
+            else:
+                value, is_pure = function(*args, **kwargs), False
+        return value, watch.changed(), is_pure
 
 
 def _restore_thread_state() -> None:

@@ -1,0 +1,1 @@
+"""Groups of workers that exchange tensors among themselves."""

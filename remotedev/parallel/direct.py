@@ -1,0 +1,120 @@
+"""`DataParallel(direct=True)`: the workers share weights and sum gradients among themselves."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..groups import forming
+from ..kernels import peer_copies
+from ..session.interrupts import uninterrupted
+from ..tensors import targets
+from ..tensors.targets import Target
+from .replicas import buckets, packed, unpacked
+
+_TIMEOUT = 1800.0
+
+
+class Team:
+    """Each worker's first device is in the group, and serves its others with no port."""
+
+    def __init__(self, members: Sequence[Target]) -> None:
+        self.devices = [target.local for target in members]
+        leaders: dict[Any, Target] = {}
+        self._leader_of = [leaders.setdefault(target.session, target).local for target in members]
+        ranks = dict(enumerate(leaders.values()))
+        for target in list(ranks.values())[1:]:  # So that an error is raised once for them all.
+            members[0].session.introduce(target.session)
+        seats = forming.form(ranks, lambda said: said, _TIMEOUT) if len(ranks) > 1 else {}
+        self._seats = {seat.target.local: seat for seat in seats.values()}
+
+    def _run(self, name: str, ends: dict[torch.device, tuple[Any, Any]], **details: Any) -> None:
+        def submit_all() -> None:
+            with peer_copies.order:
+                commands = [s.command(name, *ends[d], **details) for d, s in self._seats.items()]
+                for seat, command in zip(self._seats.values(), commands, strict=True):
+                    seat.target.session.submit(command)
+
+        uninterrupted(submit_all)
+        for seat in self._seats.values():
+            seat.target.session.flush()
+
+    def broadcast(self, flat: Tensor) -> list[Tensor]:
+        """A copy for each device but the first."""
+        copies = {d: torch.empty_like(flat, device=d) for d in list(self._seats)[1:]}
+        ends = {flat.device: (flat, None)} | {d: (None, copy) for d, copy in copies.items()}
+        self._run("broadcast", ends, root=0, is_fresh=True)
+        pairs = list(zip(self.devices, self._leader_of, strict=True))[1:]
+        return [copies.get(leader, flat).to(device) for device, leader in pairs]
+
+    def total(self, flats: list[Tensor]) -> Tensor:
+        """Of one tensor from each device but the first, on the first."""
+        sums: dict[torch.device, Tensor] = {}
+        for flat, leader in zip(flats, self._leader_of[1:], strict=True):
+            sums[leader] = sums[leader] + flat.to(leader) if leader in sums else flat.to(leader)
+        home = self.devices[0]
+        if home not in sums:
+            sums[home] = torch.zeros_like(flats[0], device=home)
+        ends = {device: (part, part if device == home else None) for device, part in sums.items()}
+        self._run("reduce", ends, root=0, op="SUM", is_fresh=True)
+        return sums[home]
+
+
+_team_of = functools.lru_cache(maxsize=8)(Team)
+
+
+def team_for(devices: Sequence[torch.device]) -> Team:
+    """A worker that was started again makes a new one."""
+    return _team_of(tuple(map(targets.resolve, devices)))
+
+
+class _Replicate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, team: Team, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.team, ctx.count = team, len(tensors)
+        ctx.set_materialize_grads(False)
+        replicas = [
+            [x if x.layout is torch.strided else x.to(device) for x in tensors]
+            for device in team.devices[1:]
+        ]
+        for bucket in buckets(tensors):
+            chosen = [tensors[index] for index in bucket]
+            for replica, flat in zip(replicas, team.broadcast(packed(chosen)), strict=True):
+                for index, copy in zip(bucket, unpacked(flat, chosen), strict=True):
+                    replica[index] = copy.detach()
+        pairs = [pair for replica in replicas for pair in zip(replica, tensors, strict=True)]
+        ctx.mark_non_differentiable(*(copy for copy, tensor in pairs if not tensor.requires_grad))
+        return tuple(copy for copy, _ in pairs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        team, columns = ctx.team, [gradients[index :: ctx.count] for index in range(ctx.count)]
+        samples = [next((g for g in column if g is not None), None) for column in columns]
+        totals = [
+            None  # No replica used it, or it is dense and comes below.
+            if sample is None or sample.layout is torch.strided
+            else functools.reduce(
+                torch.add, [g.to(team.devices[0]) for g in column if g is not None]
+            )
+            for sample, column in zip(samples, columns, strict=True)
+        ]
+        for bucket in buckets(samples):
+            like: Any = [samples[index] for index in bucket]
+            flats = []
+            for number, device in enumerate(team.devices[1:]):
+                own = zip((columns[index][number] for index in bucket), like, strict=True)
+                flats.append(
+                    packed([torch.zeros_like(x, device=device) if g is None else g for g, x in own])
+                )
+            for index, total in zip(bucket, unpacked(team.total(flats), like), strict=True):
+                totals[index] = total
+        return None, *totals
+
+
+def replicate(devices: Sequence[torch.device], tensors: Sequence[Tensor]) -> list[Any]:
+    """The tensors on each device but the first."""
+    copies = _Replicate.apply(team_for(devices), *tensors)  # type: ignore[no-untyped-call]
+    return [copies[start : start + len(tensors)] for start in range(0, len(copies), len(tensors))]

@@ -1,0 +1,1 @@
+"""Collectives between workers, on the engines of `torch.distributed`."""
