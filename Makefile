@@ -8,7 +8,8 @@ CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/worker
 	tests/ops/test_programs.py tests/session/test_interruptions.py tests/test_saved.py
 CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.cpp)
 
-.PHONY: demo test test-fallback test-cuda test-as-cuda test-slow test-all test-with test-mixed lint bench
+.PHONY: demo test test-fallback test-cuda test-as-cuda test-slow test-all test-with test-mixed lint bench \
+	bench-null
 
 $(VENV)/.ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -74,3 +75,6 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.ready
 	$(BIN)/python -m benchmarks $(if $(DEVICE),--device '$(DEVICE)') $(ARGS)
+
+bench-null: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m benchmarks --section null-gpu $(ARGS)

@@ -4,13 +4,10 @@ import argparse
 import contextlib
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -22,42 +19,10 @@ from remotedev import RemoteDevice
 from tests import servers, slow_link
 from tests.support import rpc_environment
 
-from . import baselines, chart, overheads, programs
+from . import baselines, chart, ddp, home_link, null_gpu, overheads, programs
+from .timing import Row, on_its_worker, table
 
-
-@dataclass
-class Row:
-    name: str
-    target: str
-    baseline: str
-    makers: dict  # The baseline's comes first.
-    seconds: float = 0.0
-    ratios: dict = field(default_factory=dict)
-
-
-def measure(row, rounds):
-    torch.compiler.reset()
-    runs = {name: make() for name, make in row.makers.items()}
-    times = {name: [] for name in runs}
-    base = times[row.baseline]
-    # The first round warms up. Short workloads get more rounds, since one is easily disturbed.
-    while len(base) <= rounds or (sum(base[1:]) < 0.3 * rounds and len(base) <= 6 * rounds):
-        results = {}
-        for name, run in runs.items():
-            time.sleep(0.05)  # The last runner's clean-up is not this one's cost.
-            start = time.perf_counter()
-            results[name] = run()
-            times[name].append(time.perf_counter() - start)
-        for name, result in results.items():
-            message = f"{row.name}: {name} disagrees"
-            torch.testing.assert_close(
-                result, results[row.baseline], rtol=2e-2, atol=1e-3, msg=message
-            )
-    base = times.pop(row.baseline)[1:]
-    row.seconds = statistics.median(base)
-    # Each run is set against the baseline's run of the same round, as the machine's speed drifts.
-    for name, seconds in times.items():
-        row.ratios[name] = statistics.median(a / b for a, b in zip(seconds[1:], base, strict=True))
+SECTIONS = {"home-link": home_link, "ddp": ddp, "null-gpu": null_gpu}
 
 
 def open_links(stack, folder):
@@ -82,11 +47,6 @@ def open_links(stack, folder):
     return links | {"RPC": RemoteDevice(baselines.PEER)}
 
 
-def on_its_worker(dev, program, *args, **kwargs):
-    """The program as a local one on the device's own machine, with one call around each run."""
-    return dev.create(lambda on: program(*args, device=on, **kwargs), dev)
-
-
 def workloads(links, own_device):
     def each(program):
         return {name: partial(program, dev) for name, dev in links.items()}
@@ -101,39 +61,35 @@ def workloads(links, own_device):
     p, step = programs, local(programs.mlp_ops)
     yield Row(
         "1,000 small adds",
-        "3.0; 4.0 over RPC",
         "local",
         local(p.adds) | each(p.adds) | plain(baselines.adds),
     )
-    yield Row("MLP step", "2.0; 3.0 over RPC", "local", step | each(p.mlp_ops))
+    yield Row("MLP step", "local", step | each(p.mlp_ops))
     yield Row(
         "MLP step, RemoteModule",
-        "1.8",
         "local",
         step | each(p.mlp_module) | plain(baselines.mlp_module),
     )
-    yield Row("MLP step, compiled", "1.8", "local", step | each(p.mlp_compiled))
-    yield Row("MLP step, in dev.run", "1.25", "local", step | each(p.mlp_whole))
-    yield Row("Transformer step", "1.05", "local", local(p.transformer) | each(p.transformer))
+    yield Row("MLP step, compiled", "local", step | each(p.mlp_compiled))
+    yield Row("MLP step, replayed", "local", step | each(p.mlp_replayed))
+    yield Row("MLP step, in dev.run", "local", step | each(p.mlp_whole))
+    yield Row("Transformer step", "local", local(p.transformer) | each(p.transformer))
     tokens = local(p.generate_by_ops)
-    yield Row("distilgpt2, op by op", "1.15", "local", tokens | each(p.generate_by_ops))
+    yield Row("distilgpt2, op by op", "local", tokens | each(p.generate_by_ops))
     yield Row(
         "256 MB up and down",
-        "1.3",
         "bare pipe",
         {"bare pipe": baselines.bulk_pipe} | each(baselines.bulk),
     )
     if own_device:
-        yield Row("distilgpt2, RemoteModule", "1.1", "local", tokens | each(p.generate_in_one_call))
+        yield Row("distilgpt2, RemoteModule", "local", tokens | each(p.generate_in_one_call))
         for name in ("ResNet-50", "GPT-2") if own_device.device.type != "cpu" else ():
-            for compiled, target in (False, "1.05"), (True, "1.0"):
+            for compiled in False, True:
                 program = partial(p.large_model, name, compiled=compiled)
                 eager = local(partial(p.large_model, name, compiled=False))
-                yield Row(
-                    f"{name} step{', compiled' * compiled}", target, "local", eager | each(program)
-                )
+                yield Row(f"{name} step{', compiled' * compiled}", "local", eager | each(program))
         return
-    yield Row("x.sum().item()", "0.15", "rpc_sync", {"rpc_sync": baselines.reads} | each(p.reads))
+    yield Row("x.sum().item()", "rpc_sync", {"rpc_sync": baselines.reads} | each(p.reads))
 
     def delayed(program, milliseconds):
         launcher = slow_link.launcher(milliseconds)
@@ -144,11 +100,10 @@ def workloads(links, own_device):
         )
 
     far = {"spawn": partial(delayed, p.generate_in_one_call, 20)}
-    yield Row("distilgpt2, RemoteModule, 20 ms link", "1.1", "local", tokens | far)
+    yield Row("distilgpt2, RemoteModule, 20 ms link", "local", tokens | far)
     rarely = partial(delayed, partial(p.mlp_ops, read_every=50))
     yield Row(
         "MLP step, 20 ms link, 1 read in 50",
-        "1.2",
         "no delay",
         {"no delay": partial(rarely, 0), "spawn": partial(rarely, 20)},
     )
@@ -163,7 +118,6 @@ def workloads(links, own_device):
 
     yield Row(
         "DataParallel step, 2 workers",
-        "0.67",
         "1 worker",
         {"1 worker": partial(spread, 1), "spawn": partial(spread, 2)},
     )
@@ -174,6 +128,7 @@ def main():
     parser.add_argument(
         "--device", help="measure this device, such as ssh://gpubox/cuda:0 or spawn/cuda:0"
     )
+    parser.add_argument("--section", choices=SECTIONS, help="run this instead of the main table")
     parser.add_argument("--rounds", type=int, default=7, help="the fewest rounds")
     parser.add_argument("--only", default="", help="only the workloads whose names hold this")
     parser.add_argument("--chart", metavar="PNG", help="draw the ratios")
@@ -183,6 +138,8 @@ def main():
     )
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    if options.section:
+        return SECTIONS[options.section].report(options.only, options.rounds)
     with contextlib.ExitStack() as stack:
         if options.device:
             if options.device.startswith("spawn"):
@@ -197,21 +154,13 @@ def main():
             f"torch {torch.__version__}, Python {platform.python_version()}\n"
         )
         columns = [*links, *["plain RPC"] * (not options.device)]
-        print("| Workload | Baseline | " + " | ".join(columns) + " | Target |")
-        print("|---" * (len(columns) + 3) + "|")
         rows = [row for row in workloads(links, links.get("device")) if options.only in row.name]
-        for row in rows:
-            measure(row, options.rounds)
-            cells = [f"{row.ratios[name]:.2f}" if name in row.ratios else "" for name in columns]
-            print(
-                f"| {row.name} | {row.baseline}, {row.seconds * 1000:.1f} ms "
-                f"| {' | '.join(cells)} | {row.target} |",
-                flush=True,
-            )
+        table(rows, columns, options.rounds)
         if not options.device and options.only in "overheads":
             print("", *overheads.report(links["spawn"]), sep="\n")
     if options.chart:
         chart.draw(rows, options.chart)
 
 
-main()
+if __name__ == "__main__":
+    main()

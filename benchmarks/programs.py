@@ -81,6 +81,26 @@ def mlp_compiled(device):
     return repeat(Trainer(model, mlp_batch(device), forward=forward).step, MLP_STEPS)
 
 
+def replayed(step, device):
+    """The step, captured. The first call is the eager one that a capture needs before it."""
+    graph, losses = torch.remote.Graph(), []
+
+    def run():
+        if losses:
+            graph.replay()
+            return losses[0]
+        loss = step()
+        with torch.remote.device(device), torch.remote.graph(graph):
+            losses.append(step())
+        return loss
+
+    return run
+
+
+def mlp_replayed(device):
+    return repeat(replayed(Trainer(mlp().to(device), mlp_batch(device)).step, device), MLP_STEPS)
+
+
 def one_step(trainer):
     return trainer.step().item()
 

@@ -173,7 +173,7 @@ def add_native_functions(functions: dict[str, Any]) -> None:
 
 
 def work_from_future(future: Any) -> Any:
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return private("torch._C._distributed_c10d._create_work_from_future")(future)
 
 
 def rename_group_backend(group: Any, name: str) -> None:

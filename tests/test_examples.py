@@ -55,6 +55,11 @@ def test_data_parallel_on_any_number_of_workers(workers):
 
 
 @pytest.mark.slow
+def test_ddp():
+    assert MATCHES in run_command(example("ddp")).stdout
+
+
+@pytest.mark.slow
 def test_across_network_namespaces(tmp_path):
     with servers.hosts(2) as (laptop, box), servers.sshd(tmp_path, box.address, box.prefix) as sshd:
         specs = [f"ssh://{host}/cpu?python={sys.executable}" for host in ("testbox", "noisybox")]

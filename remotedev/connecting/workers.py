@@ -241,7 +241,7 @@ def recipe_of(name: str) -> dict[str, Any] | None:
 
 
 def start(name: str, recipe: dict[str, Any]) -> Session:
-    return (connect if "target" in recipe else spawn)(name, **recipe)._session  # type: ignore[operator,no-any-return]
+    return (connect if "target" in recipe else spawn)(name, **recipe)._session
 
 
 def open_sessions() -> list[Session]:

@@ -12,6 +12,7 @@ from .seat import Seat
 # Takes what the ranks of this process say, and gives what every rank of the group has said.
 Exchange = Callable[[dict[int, Any]], dict[int, Any]]
 
+_LONGEST = 20 * 24 * 3600  # The engines count milliseconds in 32 bits.
 _LOOPBACK = "127.0.0.1"
 
 
@@ -56,7 +57,7 @@ def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int
             address=addresses[rank],
             store=(addresses[0], port),
             uses_nccl=all(host["has_nccl"] for host in hosts.values()),
-            timeout=timeout + own[rank].session.link.keeper.get("seconds", 0),
+            timeout=min(timeout + own[rank].session.link.keeper.get("seconds", 0), _LONGEST),
         )
     )
     return seats

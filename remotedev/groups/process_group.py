@@ -66,9 +66,12 @@ class _Receiving(dist.Work):
     is_completed = wait
 
 
-class RemoteGroup(dist.ProcessGroup):
+_ProcessGroup: Any = dist.ProcessGroup  # Its stubs have overloads that torch itself never calls.
+
+
+class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)
         self.posted: list[_Receiving] = []
         self._timeout = timeout.total_seconds()
         self._meeting = Meeting(store, rank, size, self._timeout)

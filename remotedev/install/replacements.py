@@ -196,7 +196,9 @@ def validate_flex_device(original: Any, first: Any, *others: Any) -> None:
 
 def refuse_graphs(_: Any) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise RemoteError("capture the graphs of a remote device with torch.remote.Graph.")
+        raise RemoteError(
+            "this class cannot capture graphs on a remote device. Use torch.remote.Graph."
+        )
 
     return staticmethod(refuse)
 

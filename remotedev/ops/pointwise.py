@@ -41,7 +41,7 @@ def _kind_and_shape(operator: Operator, args: Sequence[Any]) -> tuple[Any, Any]:
 def recall(operator: Operator, args: Sequence[Any]) -> Layout | None:
     kind, shape = _kind_and_shape(operator, args)
     dtype = _dtypes.get(kind)
-    return dtype and (dtype, shape, dense_strides(shape), False, False)
+    return None if dtype is None else (dtype, shape, dense_strides(shape), False, False)
 
 
 def remember(operator: Operator, args: Sequence[Any], layout: Layout) -> None:

@@ -49,6 +49,7 @@ aten: Any = torch.ops.aten
 set_conj = private("torch._C._set_conj")
 set_neg = private("torch._C._set_neg")
 pytree_nodes = private("torch.utils._pytree.SUPPORTED_NODES")
+tree_leaves = private("torch.utils._pytree.tree_leaves")
 tree_map = private("torch.utils._pytree.tree_map")
 version_of: Callable[[torch.Tensor], int] = private("torch.Tensor._version").__get__
 storage_identity: Callable[[Any], int] = private("torch.UntypedStorage._cdata").__get__
@@ -119,7 +120,9 @@ def noting_ops() -> Iterator[set[str]]:
     """Afterwards the set has the ops that ran. Unlike a dispatch mode, this changes no choice."""
     names: set[str] = set()
     kinds = torch._C._profiler.ProfilerState.CPU, *[False] * 5
-    config = torch._C._profiler.ProfilerConfig(*kinds, torch._C._profiler._ExperimentalConfig())
+    config = private("torch._C._profiler.ProfilerConfig")(
+        *kinds, torch._C._profiler._ExperimentalConfig()
+    )
     torch._C._autograd._enable_profiler_legacy(config)
     try:
         yield names

@@ -4,9 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
-from ..protocol.internals import tree_map
+from ..protocol.internals import tree_leaves
+from ..protocol.tensors import tensors_in
 from ..tensors.targets import Target
 from ..wire.messages import CallAhead
 from . import calls
@@ -59,8 +58,7 @@ def _items(target: Target, iterator: Any) -> Iterator[Any]:
         found = calls.finish(started, counted=not target.session.has_replied(started.ticket))
         if not found:
             return
-        sizes = [1]
-        tree_map(lambda x: isinstance(x, Tensor) and sizes.append(x.numel() * x.itemsize), found)  # noqa: B023
-        ahead = max(2, min(2 * ahead, _MOST_AHEAD, _MOST_BYTES_AHEAD // sum(sizes)))
+        nbytes = sum(x.numel() * x.itemsize for x in tensors_in(tree_leaves(found)))
+        ahead = max(2, min(2 * ahead, _MOST_AHEAD, _MOST_BYTES_AHEAD // max(nbytes, 1)))
         del started
         yield found.pop()

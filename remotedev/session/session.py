@@ -146,12 +146,12 @@ class Session:
     def _await(self, ticket: Ticket, counted: bool) -> int:
         """Returns how many ops had been sent before the wait."""
         try:
-            self._queue.flush()
-            ops = self._queue.sent_ops
-            self._round_trips += counted
-            self._queue.start_small()
             start = time.perf_counter()
             with waits.waiting() if counted else contextlib.nullcontext():
+                self._queue.flush()
+                ops = self._queue.sent_ops
+                self._round_trips += counted
+                self._queue.start_small()
                 self._connection.wait_until(lambda: ticket.arrived, ticket.signal)
             if counted and (delay := self._queue.squeezer.round_trip) > advice.NOTICEABLE_SECONDS:
                 advice.note_round_trip(min(delay, time.perf_counter() - start))

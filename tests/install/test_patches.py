@@ -1,6 +1,7 @@
 """The table of patches, and the use of torch's other private names."""
 
 import ast
+import functools
 import importlib
 import multiprocessing.reduction
 import re
@@ -35,7 +36,8 @@ TARGETS = [
 @pytest.mark.parametrize("target", TARGETS)
 def test_torch_still_has_what_we_patch(target):
     module, _, path = target.partition(":")
-    assert attrgetter(path)(importlib.import_module(module)) is not None
+    *parents, name = path.split(".")
+    assert hasattr(functools.reduce(getattr, parents, importlib.import_module(module)), name)
 
 
 @pytest.mark.parametrize("name", sorted(PRIVATE_NAMES))

@@ -8,7 +8,11 @@ from torch import Tensor
 
 
 def _on(index: int | None) -> torch.device:
-    return torch.device("cpu") if index == -1 else torch.device("cuda", index)
+    return (
+        torch.device("cpu")
+        if index == -1
+        else torch.device("cuda" if index is None else f"cuda:{index}")
+    )
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:

@@ -157,6 +157,6 @@ def report_version(theirs: str | None) -> None:
         if name != "cuda":
             raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
         asker = sys._getframe(1).f_globals.get("__name__", "")
-        return ours if asker.startswith(_ASKING_OF_THE_BUILD) else theirs  # type: ignore[no-any-return]
+        return ours if asker.startswith(_ASKING_OF_THE_BUILD) else theirs
 
     vars(torch.version)["__getattr__"] = attribute

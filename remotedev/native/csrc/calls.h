@@ -50,7 +50,7 @@ class Memo {
   static uint64_t hash(const Key& key) {
     uint64_t mixed = 0;
     for (const int64_t word : key) {
-      mixed = ((mixed << 7 | mixed >> 57) ^ static_cast<uint64_t>(word)) * 0x9E3779B97F4A7C15;
+      mixed = ((mixed << 7U | mixed >> 57U) ^ static_cast<uint64_t>(word)) * 0x9E3779B97F4A7C15;
     }
     return mixed;
   }
@@ -218,7 +218,7 @@ class Call {
 
   static Ref target_at(int64_t address) {
     static PyObject* const owner = PyUnicode_InternFromString("owner");
-    PyObject* lease = PyDict_GetItem(shared.live, number(address & kHandleMask).get());
+    PyObject* lease = PyDict_GetItem(shared.live, number(handle_in(address)).get());
     return lease != nullptr ? checked(PyObject_GetAttr(lease, owner)) : Ref();
   }
 

@@ -135,7 +135,7 @@ bool is_missing_plan(const char* name) {
 }
 
 // The plan is refused unless both sides have made the same command of the call.
-void teach_plan(const char* name, PyObject* command, PyObject* objects, int64_t flags,
+void teach_plan(const char* name, PyObject* command, PyObject* objects, uint64_t flags,
                 const int64_t* steps, size_t count) {
   using namespace remotedev;
   constexpr int equal = 2;

@@ -37,12 +37,12 @@ struct Miss {
 
 // The numbers are those of `ops/fast_path.py`.
 enum Step : uint8_t { kArgument, kNew, kNothing, kInteger, kTensors, kCountWrites, kEnd };
-enum Flag : uint8_t { kHasGroups = 1, kAlwaysAfter = 2, kAfterIfNoted = 4 };
+constexpr uint64_t kHasGroups = 1, kAlwaysAfter = 2, kAfterIfNoted = 4;
 
 struct Plan {
   Ref owner, handle, after;
   Lane lane;
-  int64_t flags;
+  uint64_t flags;
   std::vector<int64_t> steps;
 };
 
@@ -127,7 +127,7 @@ class PlannedKernel final : public c10::OperatorKernel {
   }
 
   static bool is_noted(const Ref& address) {
-    const Ref handle = number(PyLong_AsLongLong(address.get()) & kHandleMask);
+    const Ref handle = number(handle_in(PyLong_AsLongLong(address.get())));
     return PyDict_GetItem(shared.noted_births, handle.get()) != nullptr;
   }
 
@@ -182,7 +182,7 @@ class AutocastKernel final : public c10::OperatorKernel {
 
   static int64_t kind_of(const at::Tensor& tensor) {
     const int place = tensor.device().type() == device_type ? tensor.device().index() + 1 : 0;
-    return int64_t{place} << 8 | static_cast<int64_t>(tensor.scalar_type());
+    return int64_t{place} * 256 + static_cast<int64_t>(tensor.scalar_type());
   }
 
   Memo<Casts> casts_;

@@ -10,7 +10,9 @@
 
 namespace remotedev {
 
-constexpr int64_t kHandleMask = ~((int64_t{1} << 40) - 1);
+inline int64_t handle_in(int64_t address) {
+  return static_cast<int64_t>(static_cast<uint64_t>(address) >> 40U << 40U);
+}
 
 // `description` holds the device index, dtype code, bytes, rank, sizes and strides.
 inline at::TensorBase tensor_from(const int64_t* description, void* address, void* context,

@@ -65,11 +65,11 @@ class _Tensors:
             return tensor.resolve_conj().resolve_neg().to(device).contiguous()
 
         self.source: Any = command.source and ready(store.view(*command.source))
-        self._home: Any = command.result and store.view(*command.result)
-        if command.result == command.source:
-            self.result = self.source
-        elif command.result:
-            self.result = ready(self._home)
+        self._home: Any = None
+        self.result: Any = None
+        if command.result:
+            self._home = store.view(*command.result)
+            self.result = self.source if command.result == command.source else ready(self._home)
 
     def deliver(self, result: Tensor | None = None) -> None:
         result = self.result if result is None else result
@@ -133,7 +133,7 @@ def _compute(
     divides = op == "AVG" and not member.nccl
     op = "SUM" if divides else op
     options = internals.collective_options(name, op, root)
-    result: Any = getattr(tensors, "result", None)
+    result = tensors.result
     match name:
         case "all_reduce":
             finish(lambda: engine.allreduce([result], options))

@@ -26,6 +26,7 @@ _LOOK_SECONDS = 0.2
 _NCCL_GRACE_SECONDS = 5.0
 _NOTE_BYTES = 1 << 13
 _MOST_UNSENT_BYTES = 256 << 20
+_dist: Any = torch.distributed
 _abandoned: list[Any] = []  # Dropping an engine would wait for its stuck work.
 
 
@@ -78,9 +79,7 @@ class Member:
         timeout = datetime.timedelta(seconds=request.timeout)
         hosting = {"master_listen_fd": self._store_socket.detach()} if self._store_socket else {}
         options: Any = {"timeout": datetime.timedelta(seconds=40), "wait_for_workers": False}
-        self._store = torch.distributed.TCPStore(
-            *request.store, self.size, bool(hosting), **options | hosting
-        )
+        self._store = _dist.TCPStore(*request.store, self.size, bool(hosting), **options | hosting)
         place = self.rank, self.size
         self.gloo = internals.gloo_group(
             self._prefixed("gloo"), *place, request.address, options["timeout"], timeout
@@ -103,14 +102,14 @@ class Member:
         self.mesh.watch(on_loss)
 
     def _prefixed(self, name: str) -> Any:
-        return torch.distributed.PrefixStore(name, self._store)
+        return _dist.PrefixStore(name, self._store)
 
     def _report(self, error: ErrorReport | None) -> Any:
         """An error as the other ranks see it, short enough for a note."""
         if error is None:
             return None
         origin = error.get("on", "")
-        brief = {key: error[key] for key in ("id", "op") if key in error}  # type: ignore[literal-required]
+        brief = {key: value for key, value in error.items() if key in ("id", "op")}
         return brief | {
             "classes": error["classes"][:6],
             "message": error["message"][:600],

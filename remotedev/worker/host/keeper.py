@@ -62,8 +62,8 @@ class _Keeper:
         self._is_dismissed = False
 
     def serve(self, pid: int) -> NoReturn:
-        for number in (signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
+        for ignored in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(ignored, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         try:
             with contextlib.ExitStack() as cleanup:
@@ -173,7 +173,7 @@ class _Keeper:
         watched = [
             [each for each in side if each not in self._broken] for side in (readers, writers)
         ]
-        ready = select.select(*watched, [], self._beat_seconds)[0]
+        ready = select.select(watched[0], watched[1], [], self._beat_seconds)[0]
         if self._worker_errors in ready and (data := self._take(self._worker_errors)):
             self._errors = (self._errors + data)[-_MOST_ERROR_BYTES:]
         if self._from_worker in ready and (data := self._take(self._from_worker)):

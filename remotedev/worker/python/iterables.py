@@ -1,6 +1,6 @@
 """The worker's half of `dev.iterate`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ class Held:
     """Keeps an iterable on the worker, even one that is plain data."""
 
     def __init__(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        self._iterable = factory(*args, **kwargs)
+        self._iterable: Collection[Any] = factory(*args, **kwargs)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._iterable)
