@@ -26,6 +26,7 @@ describe_op = private("torch._C._dispatch_dump")
 tracing_state = private("torch._C._get_tracing_state")
 is_view = private("torch.Tensor._is_view")
 is_excluded = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
+allow_jit_fusion_on_gpus = private("torch._C._jit_override_can_fuse_on_gpu")
 has_cuda = private("torch._C._has_cuda")
 torch_commit = private("torch.version.git_version")
 generator_identity = private("torch._C.Generator._cdata").__get__

@@ -1,6 +1,7 @@
 """Every attribute of torch or another library that remotedev replaces, and why."""
 
 import datetime
+import functools
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -270,6 +271,11 @@ PATCHES = [
         "torch._subclasses.fake_tensor:init_gpu_context",
         "a prediction must not reach a worker",
         lambda _: lambda *_: None,
+    ),
+    _ForCuda(
+        "torch.utils._triton:has_triton",
+        "compiling for this machine's CPU would look for its driver",
+        lambda _: functools.cache(lambda *_, **__: False),
     ),
     _ForCuda(
         "triton.runtime.jit:JITFunction.run triton.runtime.autotuner:Autotuner.run",

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn import functional
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import internals
 from ..ops import settings
@@ -65,6 +66,17 @@ def _choose(target: Target, tensors: list[Any], *options: Any, **named: Any) -> 
     return _choices[question]
 
 
+def can_use(backend: SDPBackend, call: Any, debug: bool = False) -> bool:
+    """As `torch.backends.cuda.can_use_flash_attention` and its kin."""
+    parts = [call.query, call.key, call.value, call.attn_mask]
+    if not _can_be_fused(call.query, call.key, call.value, call.attn_mask, call.is_causal):
+        return False
+    with sdpa_kernel([backend, SDPBackend.MATH]):
+        options = call.dropout, call.is_causal
+        target = targets.resolve(call.query.device)
+        return bool(_choose(target, parts, *options, enable_gqa=call.enable_gqa) == backend.value)
+
+
 def _is_fused_as_a_batch_of_one(*parts: Tensor) -> bool:
     """Torch does that with unbatched inputs from 2.14 on."""
     unbatched = all(t.dim() == 3 and not t.is_nested for t in parts)
@@ -121,6 +133,8 @@ def attention(
     target = targets.resolve(query.device.index)
     if target.device.type not in ("cpu", "cuda"):
         return composites.run_whole(NAME, *given, **named)
+    if targets.TYPE.is_cuda and target.device.type == "cpu" and not cuda.math_sdp_enabled():
+        return _unfused(*given, **named)  # The script insists on a kernel that only a GPU has.
     choice = _choose(target, [query, key, value, mask], dropout, is_causal, **named)
     return stream(choice, target.device.type, *given, **named)
 

@@ -165,6 +165,35 @@ def test_every_function_of_torch_cuda_answers_or_names_itself(tmp_path):
 
 
 @pytest.mark.slow
+def test_what_would_look_for_a_gpu_on_this_machine(tmp_path):
+    code = """
+        import copy
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        attend, close = torch.nn.functional.scaled_dot_product_attention, torch.testing.assert_close
+        x = torch.randn(1, 2, 8, 8)
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            ours = attend(*[x.cuda()] * 3, (x > 0).cuda())
+        close(ours.cpu(), attend(x, x, x, x > 0))
+        call = torch.backends.cuda.SDPAParams(*[x.cuda()] * 3, None, 0.0, False, False)
+        assert torch.backends.cuda.can_use_flash_attention(call)
+        assert not torch.backends.cuda.can_use_cudnn_attention(call)
+
+        def function(x):
+            return (x * 0.5).tanh() + 1
+        compiled = torch.compile(function)
+        for device in "cpu", "cuda":
+            close(compiled(x.to(device)).cpu(), function(x))
+
+        eager = torch.nn.Linear(8, 2).cuda()
+        graphed = torch.cuda.make_graphed_callables(copy.deepcopy(eager), (x.cuda(),))
+        for model in eager, graphed:
+            model(x.cuda() * 2).square().sum().backward()
+        close(graphed.weight.grad, eager.weight.grad)
+    """
+    run_as_cuda(tmp_path, code)
+
+
+@pytest.mark.slow
 def test_children_see_the_devices_and_connect_only_to_use_one(tmp_path):
     code = """
         import psutil, subprocess

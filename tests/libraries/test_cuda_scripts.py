@@ -2,6 +2,7 @@
 
 from ..connecting.test_as_cuda import run_as_cuda
 from ..cuda.null.build import environment
+from ..support import free_port
 
 
 def test_trainer_finds_the_gpu(tmp_path):
@@ -49,3 +50,49 @@ def test_a_spec_with_no_device_means_every_gpu_and_the_answers_are_theirs(tmp_pa
     """
     flags = [word for pair in environment().items() for word in ("--env", "=".join(pair))]
     run_as_cuda(tmp_path, code, "local", *flags)
+
+
+TRAINING = """
+    import copy
+    torch.manual_seed(0)
+    x, local = torch.randn(8, 4), torch.nn.Linear(4, 1)
+    net, loader = copy.deepcopy(local), torch.utils.data.DataLoader(x, 4)
+    local(x).square().mean().backward()
+    expected = local.weight - 0.1 * local.weight.grad
+"""
+
+
+def test_lightnings_ddp(tmp_path):
+    code = """
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch, _):
+            assert batch.device == torch.device("cuda", self.global_rank)
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    model = Model()
+    model.net = net
+    lightning.Trainer(accelerator="gpu", devices=2, strategy="ddp", max_epochs=1).fit(model, loader)
+    torch.testing.assert_close(net.weight.cpu(), expected)
+    """
+    run_as_cuda(tmp_path, TRAINING + code, "a/cpu,b/cpu", cwd=tmp_path)
+
+
+def test_accelerate_on_two_devices(tmp_path):
+    code = """
+    import accelerate
+    accelerator, optimizer = accelerate.Accelerator(), torch.optim.SGD(net.parameters(), 0.1)
+    model, optimizer, loader = accelerator.prepare(net, optimizer, loader)
+    for batch in loader:
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+    assert accelerator.gather(batch).shape == (8, 4) and batch.is_cuda
+    torch.testing.assert_close(net.weight.cpu(), expected)
+    accelerator.end_training()
+    """
+    launch = f"-m accelerate.commands.launch --multi_gpu --main_process_port {free_port()}"
+    run_as_cuda(tmp_path, TRAINING + code, "a/cpu,b/cpu", *launch.split())

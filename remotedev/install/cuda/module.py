@@ -10,10 +10,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from ... import internals
 from ...errors import RemoteError
 from ...graphs import capture
+from ...kernels import attention
 from ...native.choice import require_compiled_core
 from ...tensors import targets
 from .. import device_module, rebinding
@@ -22,14 +24,14 @@ from ..device_module.asking import query
 from . import comm
 
 # What a device that is not CUDA's claims to be: the oldest kind that has all the dtypes.
-_STAND_IN_CAPABILITY = {"major": 8, "minor": 0}
+_STAND_IN = {"major": 8, "minor": 0, "gcnArchName": "none"}
 # These compare the CUDA that they were built for with that of this machine's torch.
 _ASKING_OF_THE_BUILD = "torchvision.", "torchaudio.", "torch.utils.cpp_extension"
 _REFUSED_MODULES = "gds", "green_contexts", "jiterator", "nccl", "tunable"
 
 
 def get_device_properties(device: Any = None) -> SimpleNamespace:
-    return SimpleNamespace(**_STAND_IN_CAPABILITY | query("get_device_properties", _plain(device)))
+    return SimpleNamespace(**_STAND_IN | query("get_device_properties", _plain(device)))
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
@@ -121,7 +123,16 @@ def _of_submodules() -> dict[str, dict[str, Callable[..., Any]]]:
     return found | {
         "torch.cuda.nvtx": dict.fromkeys(marks, _nothing) | {"range": _unmarked},
         "torch.cuda.profiler": {"start": _nothing, "stop": _nothing},
-        "torch.backends.cuda": {"is_built": lambda: True},
+        "torch.backends.cuda": {
+            "is_built": lambda: True,
+            "is_flash_attention_available": lambda: True,
+            **{
+                f"can_use_{kind}_attention": functools.partial(
+                    attention.can_use, getattr(SDPBackend, f"{kind.upper()}_ATTENTION")
+                )
+                for kind in ("flash", "efficient", "cudnn")
+            },
+        },
         "torch.backends.cudnn": {
             "version": lambda: query("cudnn_version", None),
             "is_available": lambda: query("cudnn_version", None) is not None,
@@ -137,6 +148,7 @@ def take_over() -> None:
         changes += [(owner, name, value) for name, value in names.items()]
     rebinding.rebind(changes)
     internals.add_native_functions(comm.FUNCTIONS)
+    internals.allow_jit_fusion_on_gpus(False)  # It would compile and launch kernels here.
     _allow_legacy_types()
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # Transformers would fetch compiled kernels.
 

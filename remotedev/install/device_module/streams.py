@@ -18,6 +18,12 @@ class Stream(torch.Stream):
         options: Any = identity or {"device": targets.resolve(device).local, "priority": priority}
         return super().__new__(cls, **options)
 
+    priority = 0  # All work runs in order, so there is only the one.
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
+
     @property
     def cuda_stream(self) -> int:
         raise RemoteError(
