@@ -11,7 +11,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import internals
 from ..ops import settings
-from ..protocol import settings as shared_settings
 from ..protocol.internals import torch_version
 from ..tensors import targets
 from ..tensors.targets import Target
@@ -38,11 +37,8 @@ def _hint(size: Any) -> int:
 
 
 def _choose(target: Target, tensors: list[Any], *options: Any, **named: Any) -> int:
-    settings.check(("matmul", "attention"))
-    switches = repr(
-        [each.get() for each in shared_settings.GROUPS["attention"].values()]
-        + [settings.state.basic]
-    )
+    settings.follow_all()
+    switches = settings.state.version
     query, key, value, mask = tensors
     square = _hint(query.size(-2)) == _hint(key.size(-2))
     coarse = *map(_coarse, (query, key, value)), _coarse(mask, is_mask=True), square

@@ -21,6 +21,7 @@ _seen: dict[tuple[str, ...], list[Any]] = {}
 class _State:
     basic: tuple[Any, ...] = ()  # That group's values, which every op compares.
     sent: dict[str, Any] | None = None
+    version = ""  # Equal for equal settings, and hashable.
 
 
 class _ThreadState(threading.local):
@@ -54,7 +55,7 @@ def follow() -> None:
                 session.submit(FollowSettings(changed))
             _seen.clear()
             look_again()
-            state.sent = changed
+            state.sent, state.version = changed, repr(changed)
         state.basic = tuple(getter() for getter in _getters(("basic",)))
 
 

@@ -1,5 +1,6 @@
 """How a tensor is named and described on the wire."""
 
+import ctypes
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from . import internals
 HANDLE_STEP = 1 << 40
 HANDLE_MASK = ~(HANDLE_STEP - 1)
 CHUNK_BYTES = 2 << 20
+_ANY_SIZE = ctypes.c_char * HANDLE_STEP  # ctypes would make a new type for each length.
 
 # dtype, shape, strides, and the lazy conjugate and negative bits.
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool, bool]
@@ -124,9 +126,21 @@ def from_bytes(data: Buffer, dtype: torch.dtype, shape: Sequence[int]) -> torch.
     return torch.frombuffer(data, dtype=dtype).view(tuple(shape))
 
 
+def memory_of(tensor: torch.Tensor) -> memoryview | None:
+    """If its values lie in order here. Torch's own copy would wake threads that then spin."""
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and tensor.is_contiguous()):
+        return None
+    if tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr():
+        return None
+    start = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(_ANY_SIZE)).contents
+    return memoryview(start).cast("B")[: tensor.nbytes]
+
+
 def to_bytes(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bytearray:
     """A snapshot of the values in row-major order, from any device."""
     dtype = dtype or tensor.dtype
+    if dtype is tensor.dtype and (memory := memory_of(tensor)) is not None:
+        return bytearray(memory)
     data = bytearray(tensor.numel() * dtype.itemsize)
     from_bytes(data, dtype, tensor.shape).copy_(tensor.detach())
     return data

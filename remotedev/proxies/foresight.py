@@ -32,7 +32,7 @@ def _signature(call: Call, mirrors: list[Any]) -> Any:
             parts.append(tuple(details))
         else:
             return None
-    modes = call.grad_enabled, call.inference, call.autocast, repr(settings.state.sent)
+    modes = call.grad_enabled, call.inference, call.autocast, settings.state.version
     return call.arguments, *parts, *modes, *(mirror.version for mirror in mirrors)
 
 

@@ -16,6 +16,7 @@ from .squeezing import Squeezer
 
 INLINE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 18
+_UPLOADS_AHEAD = 8  # Chunks.
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_REST = 50
 _REST_SECONDS = 0.25
@@ -51,7 +52,7 @@ class Queue:
     def submit(self, command: Op | Command, data: Buffer | None = None) -> None:
         """Queue an op, which may wait for room, or a command, which never waits or raises.
 
-        `data` is the op's last value. Once this returns, it may be changed.
+        `data` is the op's last value. It must not be changed afterwards.
         """
         if data is not None:
             return self._submit_with(command, data)
@@ -71,13 +72,20 @@ class Queue:
                 self._flush_when_room()
             return
         self._flush_when_room(op, data)
-        if self._channel.outbox:
+        # On a slow link the time goes here, so here is where it should show.
+        allowed = _UPLOADS_AHEAD if self.squeezer.is_fast else 0
+        if self._unwritten_uploads() > allowed:
             with waits.waiting("backpressure"):
-                while self._channel.outbox:
+                while self._unwritten_uploads() > allowed:
                     self._check()
                     self._write_backlog()
         if self._after_op:
             self._after_op()
+
+    def _unwritten_uploads(self) -> int:
+        return sum(
+            [len(frame) > 1 for frame in self._channel.outbox.copy()]
+        )  # Others are one buffer.
 
     def spill(self) -> None:
         """Called when the queue reaches `flush_at`, which is also how rare states get noticed."""
@@ -142,7 +150,7 @@ class Queue:
     def flush(self, last: Op | None = None, blob: Buffer = b"") -> None:
         self._check()
         self._channel.writing.run(self._send_batch, last, blob)
-        if self._channel.outbox and not last:
+        if self._channel.outbox:
             self._wake.ring()
 
     def _send_batch(self, last: Op | None, blob: Buffer) -> None:

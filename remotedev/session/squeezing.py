@@ -19,6 +19,10 @@ class Squeezer:
         self._burst_start = self._burst_end = 0.0
         self._burst_bytes = 0
 
+    @property
+    def is_fast(self) -> bool:
+        return self.rate > _FAST
+
     def measure(self, echo: Callable[[bytes], object]) -> None:
         def seconds(size: int) -> float:
             data, start = os.urandom(size), time.perf_counter()
@@ -34,7 +38,7 @@ class Squeezer:
         self.rate, self.round_trip = rate, round_trip
 
     def squeezed(self, data: Buffer) -> bytes | None:
-        if self.rate > _FAST or len(data) < _SMALLEST:
+        if self.is_fast or len(data) < _SMALLEST:
             return None
         first = max(0, len(data) - _SAMPLE) // 2
         sample, start = memoryview(data)[first : first + _SAMPLE], time.thread_time()

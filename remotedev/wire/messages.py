@@ -138,6 +138,15 @@ class SetRandom(Command):
 
 
 @dataclass
+class KeepRandom(Command):
+    """Saves a device's random state under a handle, or goes back to that."""
+
+    device: str
+    handle: int
+    restores: bool
+
+
+@dataclass
 class Begin(Command):
     """Starts a transaction: until its `End`, nothing runs while an error is pending."""
 

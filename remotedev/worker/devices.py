@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..protocol.tensors import DTYPES, from_bytes, to_bytes
-from ..wire.messages import GetRandom, OpenDevice, QueryDevice, SetRandom
+from ..wire.messages import GetRandom, KeepRandom, OpenDevice, QueryDevice, SetRandom
 from . import host_device
 from .store import Store
 
@@ -21,6 +21,17 @@ def available() -> list[str]:
 
 def _module(device: torch.device) -> Any:
     return getattr(torch, device.type)
+
+
+def _own_state(device: torch.device) -> Any:
+    return torch.get_rng_state() if device.type == "cpu" else _module(device).get_rng_state(device)
+
+
+def _set_own_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        _module(device).set_rng_state(state, device)
 
 
 class Devices:
@@ -61,12 +72,7 @@ class Devices:
     def _generator(self, device: torch.device, handle: int | None) -> torch.Generator:
         """The device's own comes as a copy, since not every device type gives it out."""
         if handle is None:
-            state = (
-                torch.get_rng_state()
-                if device.type == "cpu"
-                else _module(device).get_rng_state(device)
-            )
-            return torch.Generator(device).set_state(state)
+            return torch.Generator(device).set_state(_own_state(device))
         if handle not in self._store.table:
             self._store.table[handle] = torch.Generator(device)
         generator: torch.Generator = self._store.table[handle]
@@ -87,10 +93,15 @@ class Devices:
             generator.manual_seed(value)
         else:
             generator.set_offset(value)
-        if command.generator is None and device.type == "cpu":
-            torch.set_rng_state(generator.get_state())
-        elif command.generator is None:
-            _module(device).set_rng_state(generator.get_state(), device)
+        if command.generator is None:
+            _set_own_state(device, generator.get_state())
+
+    def keep_random(self, command: KeepRandom) -> None:
+        device, table = torch.device(command.device), self._store.table
+        if command.restores:
+            _set_own_state(device, table[command.handle])
+        else:
+            table[command.handle] = _own_state(device)
 
     def query(self, request: QueryDevice) -> Any:
         """Call one of the device module's functions, or give the CPU's nearest answer."""

@@ -65,6 +65,7 @@ class Executor:
             m.SetVariables: lambda c: os.environ.update(c.variables),
             m.OpenDevice: own.open,
             m.SetRandom: own.set_random,
+            m.KeepRandom: own.keep_random,
             m.Begin: lambda c: failures.begin(c.number),
             m.End: lambda c: failures.end(c.number),
             m.Unfinished: lambda c: failures.leave_unfinished(c.handle),

@@ -113,7 +113,9 @@ def backward(
         return [*detached, higher]
     if op and pairs:  # Accumulating would copy each gradient into the layout of its leaf.
         keep = keep_graph or graph.is_shared
-        return list(torch.autograd.grad(roots, graph.leaves, seeds, keep, materialize_grads=True))
+        with torch.autograd.set_multithreading_enabled(False):  # Waking a thread takes longer.
+            found = torch.autograd.grad(roots, graph.leaves, seeds, keep, materialize_grads=True)
+        return list(found)
     # Not autograd.grad, which reentrant checkpointing refuses.
     earlier = [leaf.grad for leaf in graph.leaves]
     try:

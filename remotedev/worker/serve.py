@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import faulthandler
+import gc
 import io
 import os
 import platform
@@ -110,6 +111,7 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
     port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
     port.watch_for_interrupts()
     executor = Executor(port, options["name"])
+    gc.freeze()  # Each full collection would otherwise walk all of torch.
     try:
         _forward_output(port)
         port.announce(greeting())

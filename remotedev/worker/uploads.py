@@ -4,7 +4,7 @@ from collections import deque
 
 import torch
 
-from ..protocol.tensors import from_bytes
+from ..protocol.tensors import from_bytes, memory_of
 from ..wire.frames import Buffer
 
 # Pinned memory is free again once the GPU has copied it. These bound what can be waiting.
@@ -23,7 +23,12 @@ class _Staging:
             return
         # From ordinary memory, a copy would wait for the GPU to finish all that it has.
         staged = torch.empty(source.shape, dtype=destination.dtype, device="cpu", pin_memory=True)
-        destination.copy_(staged.copy_(source), non_blocking=True)
+        into, data = memory_of(staged), memory_of(source)
+        if into and data and staged.dtype is source.dtype:
+            into[:] = data
+        else:
+            staged.copy_(source)
+        destination.copy_(staged, non_blocking=True)
         self._unmarked += staged.nbytes
         if self._unmarked >= _BYTES_PER_EVENT:
             self._unmarked = 0

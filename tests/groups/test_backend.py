@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -83,7 +84,10 @@ def test_across_machines_until_they_lose_each_other(cluster):
     boxes, start = cluster
 
     def drop_a_clients_link():
-        run_command([*boxes[0].prefix, "ss", "--kill", "dst", "10.77.0.1"])
+        (ssh,) = [
+            child for child in psutil.Process(ranks[0].pid).children() if child.name() == "ssh"
+        ]
+        ssh.kill()
 
     with start("collectives", "training", "delayed", "ports", "cut_off") as ranks:
         when_ready(ranks, drop_a_clients_link)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ..support import assert_agrees, assert_same, run_script
+from ..support import assert_agrees, assert_same, counting, run_script
 
 
 def test_a_cpu_worker_draws_the_local_stream(linked):
@@ -68,3 +68,16 @@ def test_checkpointing_replays_dropout(dev, reentrant):
     y = checkpoint(F.dropout, x, use_reentrant=reentrant)
     y.sum().backward()
     assert_same(x.grad, y)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_its_draws_without_waiting(dev, reentrant):
+    for _ in range(2):
+        x = torch.ones(50, device=dev, requires_grad=True)
+        with counting(dev) as grown:
+            y = checkpoint(torch.nn.Dropout(), x, use_reentrant=reentrant)
+            between = torch.rand(3, device=dev)
+            y.sum().backward()
+    assert grown["round_trips"] == 0
+    assert torch.equal(x.grad, y)
+    assert not torch.equal(between, torch.rand(3, device=dev))

@@ -1,11 +1,13 @@
 """Each device's own stream of random numbers."""
 
+import sys
 from typing import Any
 
 import torch
 
 from ...native.choice import require_compiled_core
 from ...tensors import targets
+from ...wire.messages import KeepRandom
 from .. import services
 from .devices import is_available
 
@@ -42,15 +44,38 @@ def seed_all() -> None:
     manual_seed_all(torch.Generator().seed())
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+class _KeptState:
+    """A state that stays on the worker, for callers that only hand it back."""
+
+    def __init__(self, target: targets.Target) -> None:
+        target.session.refuse_in_capture("saving a random state")
+        self._target, self._handle = target, target.session.lease(self)
+        self.submit(restores=False)
+
+    def submit(self, *, restores: bool) -> None:
+        self._target.session.submit(KeepRandom(str(self._target.device), self._handle, restores))
+
+
+def _only_hands_back(caller: Any) -> bool:
+    """Checkpointing would otherwise wait twice for each layer."""
+    while caller.f_code.co_name in ("<listcomp>", "get_device_states"):
+        caller = caller.f_back
+    return caller.f_globals.get("__name__") in ("torch.random", "torch.utils.checkpoint")
+
+
+def get_rng_state(device: Any = None) -> Any:
     """The state is empty for a closed worker, so that saving every device's still works."""
     target = targets.resolve(device)
     if not target.is_open:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
+    if _only_hands_back(sys._getframe(1)):
+        return _KeptState(target)
     return services.get_random_state(target.index, 0)
 
 
-def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+def set_rng_state(new_state: Any, device: Any = None) -> None:
+    if isinstance(new_state, _KeptState):
+        return new_state.submit(restores=True)
     target = targets.resolve(device)
     if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
         raise TypeError("an RNG state must be a torch.ByteTensor")
