@@ -28,7 +28,8 @@ def is_current_stream_capturing() -> bool:
 class Graph:
     """Captured ops do not run until `replay`, which reads and writes the very same tensors."""
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        """It accepts `CUDAGraph`'s options, which only tune a local driver."""
         self._ticket: Ticket | None = None
         self._is_whole = False
         self._pool = graph_pool_handle()

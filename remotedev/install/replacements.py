@@ -89,7 +89,12 @@ def load_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_pretrained(original: Any) -> Any:
-    return classmethod(load_weights(original.__func__))
+    @around
+    def load(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        action = functools.partial(function, *args, **kwargs)
+        return transfers.as_weights(action, in_any_thread=True)  # It uploads from a pool.
+
+    return classmethod(load(original.__func__))
 
 
 @around

@@ -62,11 +62,15 @@ def set_random(index: int, handle: int, part: RandomPart, value: int) -> None:
 
 
 def get_random_state(index: int, handle: int) -> torch.Tensor:
+    """A closed worker's own is empty, so that saving every device's still works."""
     target = _owner(index, handle)
+    if not (handle or target.is_open):
+        return from_bytes(b"", torch.uint8, (0,))
     data = target.session.ask(GetRandom(str(target.device), handle or None, "state"))
     return from_bytes(data, torch.uint8, (len(data),))
 
 
 def set_random_state(index: int, handle: int, state: list[int]) -> None:
     target = _owner(index, handle)
-    target.session.submit(SetRandom(str(target.device), handle or None, "state", bytes(state)))
+    if state or handle:
+        target.session.submit(SetRandom(str(target.device), handle or None, "state", bytes(state)))

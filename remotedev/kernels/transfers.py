@@ -1,6 +1,8 @@
 """Moves values between this process and a worker, in chunks of bounded size."""
 
+import contextlib
 import hashlib
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -35,7 +37,7 @@ T = TypeVar("T")
 
 _CHUNKS_IN_FLIGHT = 12
 _LEAST_CACHED_BYTES = 1 << 12
-_moving_weights: list[None] = []  # Not of one thread: `from_pretrained` uploads from a pool.
+_moving_weights: list[int | None] = []  # Threads. None stands for all of them.
 
 _UPLOAD = Planner(Operator("upload", written=(0,), overwrites=True, predictor=lambda *_: ()))
 _UPLOAD_AND_KEEP, _UPLOAD_FROM_DISK = (
@@ -81,14 +83,23 @@ def _upload_weights(loans: Loans, remote: Tensor, dtype: Any, data: bytearray) -
     )
 
 
-def as_weights(action: Callable[[], T], total: Callable[[], int | None] = lambda: None) -> T:
+def as_weights(
+    action: Callable[[], T],
+    total: Callable[[], int | None] = lambda: None,
+    *,
+    in_any_thread: bool = False,
+) -> T:
     """What `action` uploads is likely to come again, so it goes through the worker's cache."""
+    thread = None if in_any_thread else threading.get_ident()
+    if thread in _moving_weights:
+        return action()
     try:
-        _moving_weights.append(None)
+        _moving_weights.append(thread)
         return progress.transfer(total, action)
     finally:
-        del _moving_weights[-1:]
-        for session in () if _moving_weights else targets.open_sessions():
+        with contextlib.suppress(ValueError):  # Ctrl-C may have come first.
+            _moving_weights.remove(thread)
+        for session in targets.open_sessions():
             if session.loans:
                 session.loans.close_bundle()
 
@@ -141,8 +152,12 @@ def upload(destination: Tensor, source: Tensor) -> None:
             pair = destination.detach().view(-1), source.detach().view(-1)  # As a storage is cut.
         for remote, local in _paired_chunks(*pair):
             data = to_bytes(local, dtype)
-            is_cached = _moving_weights and len(data) >= _LEAST_CACHED_BYTES
-            if is_cached and (loans := owner_of(remote).session.loans):
+            is_weights = None in _moving_weights or threading.get_ident() in _moving_weights
+            if (
+                is_weights
+                and len(data) >= _LEAST_CACHED_BYTES
+                and (loans := owner_of(remote).session.loans)
+            ):
                 _upload_weights(loans, remote, dtype, data)
             else:
                 plan, values = _command(_UPLOAD, remote, dtype, bytearray)

@@ -13,6 +13,7 @@ from ..session.session import Session
 from ..wire.messages import Call, CallResults
 
 _MOST_SIGNATURES = 256
+_MOST_ARGUMENT_BYTES = 4096
 _SEEN, _DOUBTFUL = object(), object()
 _known: weakref.WeakKeyDictionary[Session, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -20,6 +21,8 @@ _known: weakref.WeakKeyDictionary[Session, dict[Any, Any]] = weakref.WeakKeyDict
 def _signature(call: Call, mirrors: list[Any]) -> Any:
     """None for a call that is not a plain forward pass."""
     if call.function != "call" or not mirrors or any(gradients for _, _, gradients in call.mirrors):
+        return None
+    if len(call.arguments) > _MOST_ARGUMENT_BYTES:
         return None
     parts: list[Any] = []
     storages: dict[int, int] = {}
@@ -40,9 +43,10 @@ def prepare(session: Session, call: Call, mirrors: list[Any]) -> Any:
     """Marks the call as one to watch or to foresee. Returns what `learn` needs."""
     known, signature = _known.setdefault(session, {}), _signature(call, mirrors)
     state = known.get(signature)
-    if signature is None or state is _DOUBTFUL or len(known) > _MOST_SIGNATURES:
-        # It may change what the others do.
-        _known[session] = {k: v for k, v in known.items() if v is _DOUBTFUL and k == signature}
+    if len(known) > _MOST_SIGNATURES:
+        known.clear()
+    elif signature is None or state is _DOUBTFUL:  # It may change what the others do.
+        _known[session] = {k: v for k, v in known.items() if v is _DOUBTFUL}
     elif state is None:
         known[signature] = _SEEN
     elif state is _SEEN:

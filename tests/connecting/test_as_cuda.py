@@ -58,6 +58,14 @@ def test_it_behaves_as_python(tmp_path, words):
 
 
 @pytest.mark.slow
+def test_a_traceback_ends_at_the_scripts_own_line():
+    code = "import torch\ntorch.ones(2).cuda() + torch.ones(3).cuda()"
+    status, _, errors = outcome([*RUN, "local/cpu", "-c", code])
+    assert (status, errors.count("File ")) == (1, 1)
+    assert "line 2" in errors
+
+
+@pytest.mark.slow
 def test_the_repl_the_debugger_and_ctrl_c(tmp_path):
     typed = "import torch; x = torch.ones(1).cuda()\nimport pdb; pdb.run('1')\np x + 1\nc\n"
     shown = run_command([*RUN, "local/cpu", "-i"], input=typed).stdout

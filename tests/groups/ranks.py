@@ -156,6 +156,9 @@ def failures(dev, rank, size):
     with pytest.raises(RuntimeError, match=r"different collectives.*rank 1: all_reduce of 2"):
         dist.all_reduce(torch.ones(1 + rank, device=dev))
         dev.synchronize()
+    with pytest.raises(RuntimeError, match="BAND"):
+        dist.all_reduce(torch.ones(1, device=dev), dist.ReduceOp.BAND)
+        dev.synchronize()
     assert is_usable()
 
     model = DistributedDataParallel(nn.Linear(4, 1).to(dev))

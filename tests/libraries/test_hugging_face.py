@@ -2,10 +2,14 @@ import copy
 
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, pipeline
 
+from remotedev import RemoteDevice
+
+from ..session.test_narrow_links import connected
 from ..support import assert_agrees, assert_same, counting
 
 IDS = torch.arange(8).view(2, 4)
@@ -171,3 +175,14 @@ def test_sentence_transformers(dev):
         encoded = model.encode(texts, convert_to_tensor=True)
         assert encoded.device == dev
         assert_same(encoded, torch.tensor(local.encode(texts)), rtol=1e-4, atol=1e-4)
+
+
+def test_from_pretrained_goes_through_the_workers_cache(tmp_path):
+    local = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2))
+    local.save_pretrained(tmp_path / "model")
+    for most in 1.1, 0.05:
+        with connected(cache=tmp_path / "cache"), counting(dev := RemoteDevice("narrow")) as grown:
+            model = transformers.GPT2Model.from_pretrained(tmp_path / "model", device_map=dev)
+            assert_same(model.wte.weight, local.wte.weight, rtol=0, atol=0)
+        assert grown["bytes_sent"] < most * 4 * local.num_parameters()
+        assert grown["round_trips"] < 15

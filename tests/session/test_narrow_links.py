@@ -138,7 +138,8 @@ def test_saving_and_moving_back_wait_a_few_times(dev):
         with counting(dev) as grown:
             torch.save(model.state_dict(), file := io.BytesIO(), **options)
         assert grown["round_trips"] <= 3
-        assert_same(dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu")), expected)
+        saved = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
+        assert_same(dict(saved), expected)
     with counting(dev) as grown:
         model.cpu()
     assert grown["round_trips"] == 1

@@ -21,7 +21,7 @@ from ...tensors import targets
 from .. import device_module, rebinding
 from ..device_module import devices, memory, random, refused, streams
 from ..device_module.asking import query
-from . import comm
+from . import comm, tracebacks
 
 # What a device that is not CUDA's claims to be: the oldest kind that has all the dtypes.
 _STAND_IN = {"major": 8, "minor": 0, "gcnArchName": "none"}
@@ -150,6 +150,7 @@ def take_over() -> None:
     internals.add_native_functions(comm.FUNCTIONS)
     internals.allow_jit_fusion_on_gpus(False)  # It would compile and launch kernels here.
     _allow_legacy_types()
+    tracebacks.hide_our_frames()
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # Transformers would fetch compiled kernels.
 
 

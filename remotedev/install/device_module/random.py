@@ -64,10 +64,7 @@ def _only_hands_back(caller: Any) -> bool:
 
 
 def get_rng_state(device: Any = None) -> Any:
-    """The state is empty for a closed worker, so that saving every device's still works."""
     target = targets.resolve(device)
-    if not target.is_open:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
     if _only_hands_back(sys._getframe(1)):
         return _KeptState(target)
     return services.get_random_state(target.index, 0)
@@ -79,8 +76,7 @@ def set_rng_state(new_state: Any, device: Any = None) -> None:
     target = targets.resolve(device)
     if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
         raise TypeError("an RNG state must be a torch.ByteTensor")
-    if state := new_state.tolist():
-        services.set_random_state(target.index, 0, state)
+    services.set_random_state(target.index, 0, new_state.tolist())
 
 
 def get_rng_state_all() -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import json
 import os
+import re
 import socket
 import time
 import weakref
@@ -24,6 +25,7 @@ from .mesh import Mesh, describe_host
 
 _LOOK_SECONDS = 0.2
 _NCCL_GRACE_SECONDS = 5.0
+_OF_THE_NETWORK = re.compile(r"transport|onnection|imed? ?out|closure")
 _NOTE_BYTES = 1 << 13
 _MOST_UNSENT_BYTES = 256 << 20
 _dist: Any = torch.distributed
@@ -160,6 +162,8 @@ class Member:
         except RuntimeError as error:
             time.sleep(_LOOK_SECONDS)  # The mesh may be about to say who it was.
             self._require_peers(peers)
+            if not _OF_THE_NETWORK.search(str(error)):  # Such as a dtype, which every rank refuses.
+                raise
             raise self._break(f"a worker of the group left, or never came: {error}") from None
 
     def _require_peers(self, peers: Any) -> None:
