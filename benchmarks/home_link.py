@@ -51,9 +51,10 @@ def weights():
 def generation():
     with connected(HOME):
         dev = remotedev.RemoteDevice("home")
-        with torch.device("meta"):
-            empty = programs.language_model()
-        in_one_call = dev.create(programs.language_model)
+        empty, in_one_call = (
+            programs.language_model().to("meta"),
+            dev.create(programs.language_model),
+        )
         empty.load_state_dict(in_one_call.state_dict(), assign=True)
         for model in empty, in_one_call:
             run = programs.generate(model, dev)

@@ -139,6 +139,8 @@ def _request(chunk: Tensor) -> Ticket:
 
 def upload(destination: Tensor, source: Tensor) -> None:
     """Returns once `source` may be changed or dropped."""
+    if not destination.numel():
+        return None
     owner_of(destination).session.refuse_in_capture("a copy from the CPU")
     dtype = source.dtype if source.itemsize < destination.itemsize else destination.dtype
 

@@ -22,7 +22,7 @@ OLD_PYTHON = "remotedev needs Python 3.10 or newer"
 
 # An installed remotedev of another version may be there too, so ours goes by another name.
 WORKER_PACKAGE = "_remotedev_worker"
-SHARED_PARTS = "interfaces.py", "pipes.py", "wire", "protocol"
+SHARED_PARTS = "doorbell.py", "interfaces.py", "pipes.py", "wire", "protocol"
 
 # Any Python must be able to parse this, to say that it is too old.
 _MAIN = f"""

@@ -6,11 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from ..doorbell import Doorbell
 from ..wire.frames import GREETING, Buffer
 from ..wire.sequencing import GONE, Stream
 from . import bootstrap
 from .base import Link
-from .doorbell import Doorbell
 
 _TICK_SECONDS = 0.2
 _LONGEST_PAUSE = 5.0

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ..doorbell import Doorbell
 from ..errors import WorkerLost
 from ..links.base import Link
-from ..links.doorbell import Doorbell
 from ..protocol.framing import encode
 from ..wire import messages
 from ..wire.frames import BadFrame, Buffer, Frame, Kind, from_json
@@ -20,7 +20,7 @@ from .channel import Channel
 
 POLL_SECONDS = 0.05
 _IDLE_SECONDS = 0.2
-_SPIN_SECONDS = 0.002
+SPIN_SECONDS = 0.002
 
 next_route = itertools.count(1).__next__
 
@@ -113,7 +113,7 @@ class Connection:
                 self._on_backlog()
 
     def wait_until(
-        self, done: Callable[[], object], signal: Any = None, spin: float = _SPIN_SECONDS
+        self, done: Callable[[], object], signal: Any = None, spin: float = SPIN_SECONDS
     ) -> None:
         while not done():
             self.check()

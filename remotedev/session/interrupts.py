@@ -31,8 +31,13 @@ class _Holder:
             self.handlers[number](number, frame)
 
 
+_newest = _Holder()
+_newest.holding = False
+
+
 def uninterrupted(action: Callable[..., T], *arguments: Any) -> T:
-    if threading.get_ident() != threading.main_thread().ident:
+    global _newest
+    if _newest.holding or threading.get_ident() != threading.main_thread().ident:
         return action(*arguments)
     holder = _Holder()
     handlers = holder.handlers
@@ -40,6 +45,7 @@ def uninterrupted(action: Callable[..., T], *arguments: Any) -> T:
         for number in itertools.compress(_SIGNALS, map(callable, map(_get, _SIGNALS))):
             handlers[number] = _get(number)
             _set(number, holder)
+        _newest = holder
         return action(*arguments)
     finally:
         holder.holding = False

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..links.doorbell import Doorbell
+from ..doorbell import Doorbell
 from ..protocol.framing import encode
 from ..wire.frames import Buffer, Kind
 from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Command, Op
@@ -179,6 +179,8 @@ class Queue:
         self.sent_ops += kinds.count(tuple) + others + bool(last)
 
     def _frame(self, meta: bytes, blob: Buffer) -> list[Buffer]:
+        if self.squeezer.is_fast:
+            return encode(Kind.BATCH, meta, blob)
         small_meta, small_blob = map(self.squeezer.squeezed, (meta, blob))
         if blob:
             self.squeezer.note_sent(len(small_blob or blob))

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Set
 from typing import Any, TypeVar
 
+from ..doorbell import Doorbell
 from ..errors import RemoteError
 from ..links.base import Link
-from ..links.doorbell import Doorbell
 from ..protocol.values import Decoder
 from ..wire.frames import BadFrame
 from ..wire.messages import (
@@ -27,7 +27,7 @@ from ..wire.messages import (
     Synchronize,
 )
 from . import advice, handshake, reports, waits
-from .connection import Connection, Ticket
+from .connection import SPIN_SECONDS, Connection, Ticket
 from .interrupts import uninterrupted
 from .journal import Journal, Undo
 from .leases import Lease, lease, live, next_handle
@@ -148,17 +148,24 @@ class Session:
         try:
             start = time.perf_counter()
             with waits.waiting() if counted else contextlib.nullcontext():
-                self._queue.flush()
-                ops = self._queue.sent_ops
-                self._round_trips += counted
-                self._queue.start_small()
-                self._connection.wait_until(lambda: ticket.arrived, ticket.signal)
+                ops = uninterrupted(self._send_and_glance, ticket, counted)
+                if not ticket.arrived:
+                    self._connection.wait_until(lambda: ticket.arrived, ticket.signal, spin=0)
             if counted and (delay := self._queue.squeezer.round_trip) > advice.NOTICEABLE_SECONDS:
                 advice.note_round_trip(min(delay, time.perf_counter() - start))
         except BaseException:
             if ticket.is_interruptible and not ticket.arrived:
                 self._connection.notify(Interrupt(ticket.handle).as_json())
             raise
+        return ops
+
+    def _send_and_glance(self, ticket: Ticket, counted: bool) -> int:
+        """A quick reply comes within the spin, and then signals were held back only once."""
+        self._queue.flush()
+        ops = self._queue.sent_ops
+        self._round_trips += counted
+        self._queue.start_small()
+        self._connection.listen_once(0, lambda: ticket.arrived, SPIN_SECONDS)
         return ops
 
     def wait_aside(self, ticket: Ticket) -> None:

@@ -38,7 +38,7 @@ class Squeezer:
         self.rate, self.round_trip = rate, round_trip
 
     def squeezed(self, data: Buffer) -> bytes | None:
-        if self.is_fast or len(data) < _SMALLEST:
+        if len(data) < _SMALLEST:
             return None
         first = max(0, len(data) - _SAMPLE) // 2
         sample, start = memoryview(data)[first : first + _SAMPLE], time.thread_time()

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from ..doorbell import Doorbell
 from ..protocol.exchange import Exchange
 from ..protocol.framing import encode, new_reader
 from ..wire.frames import BadFrame, Buffer, Frame, Kind, to_json, unsqueezed
@@ -55,7 +56,7 @@ class Port:
         self._has_news = False  # Whether a notice has come since the last wait for one.
         self._idle_turns = 0  # Odd while the main thread waits for a batch.
         self._is_resting = False
-        self._wake = threading.Event()
+        self._wake = Doorbell()
         self._main = threading.get_ident()
 
     def watch_for_interrupts(self) -> None:
@@ -72,7 +73,7 @@ class Port:
                 self._idle_turns += 1
         if self._is_resting:
             self._is_resting = False
-            self._wake.set()
+            self._wake.ring()
         return self._batches.popleft()
 
     def _await_news(self) -> None:
@@ -161,7 +162,6 @@ class Port:
             turns = self._idle_turns
             self._is_resting = idle_ticks > _TICKS_BEFORE_REST
             self._wake.wait(10 * _TICK_SECONDS if self._is_resting else _TICK_SECONDS)
-            self._wake.clear()
             idle_ticks = idle_ticks + 1 if turns == self._idle_turns and turns % 2 else 0
             if turns == self._idle_turns and not idle_ticks:
                 with contextlib.suppress(LinkEnded):

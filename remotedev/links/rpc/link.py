@@ -15,13 +15,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ...doorbell import Doorbell
 from ...errors import RemoteError
 from ...protocol.internals import private
 from ...wire.frames import Buffer
 from ...wire.importer import Sources
 from .. import bootstrap
 from ..base import Link
-from ..doorbell import Doorbell
 
 _links: weakref.WeakSet["RpcLink"] = weakref.WeakSet()
 

@@ -18,7 +18,7 @@ from ... import pipes
 from ...wire.frames import GREETING, BadFrame, Buffer, unwritten
 from ...wire.sequencing import FAREWELL, Stream
 
-_READ_SIZE = 1 << 18
+_space = memoryview(bytearray(1 << 18))  # `os.read` would map this much afresh for each call.
 _MOST_UNCONFIRMED = 16 << 20
 _MOST_ERROR_BYTES = 1 << 20
 
@@ -41,7 +41,7 @@ def keep(options: dict[str, Any], beat_seconds: float) -> None:
 def _read(descriptor: int) -> bytes | None:
     """Empty at the end of the stream, and None if nothing is there yet."""
     try:
-        return os.read(descriptor, _READ_SIZE)
+        return bytes(_space[: os.readv(descriptor, [_space])])
     except BlockingIOError:
         return None
     except OSError:

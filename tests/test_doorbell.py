@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from remotedev.links.doorbell import Doorbell
+from remotedev.doorbell import Doorbell
 
 
 @pytest.mark.parametrize("timeout", [0, 1e-9])
