@@ -80,7 +80,8 @@ def tokens():
         squeezer = targets.resolve(dev).session._queue.squeezer
         model = nn.EmbeddingBag(50_000, 8)
         train(dev, batches[:1], model, id)
-        for squeezer.rate in float("inf"), squeezer.rate:  # noqa: B020
+        for is_fast in True, False:
+            squeezer.is_fast = is_fast
             yield cost(lambda dev: train(dev, batches, model, id))
 
 

@@ -164,7 +164,8 @@ def _register_dense() -> None:
     on_cpu = set(internals.ops_with_kernel("CPU"))
     for name in (f"aten::{name}" for name in names if name not in done):
         if not _runs_on_client(name, implicit, on_cpu):
-            _install(name, TYPE.key, dispatch.kernel_for(name), is_planned=True)
+            has_plans = OpName.of(name).packet not in tables.ALWAYS_WAIT
+            _install(name, TYPE.key, dispatch.kernel_for(name), is_planned=has_plans)
 
     internals.hide_from_dynamo(custom_ops.fallback)
     for start in ("", *sparse.KEYS):

@@ -57,7 +57,7 @@ def kernel_for(operator: Operator | str) -> Callable[..., Any]:
         plan = known or planner.plan_for(signature, args, kwargs)
         values[0] = plan.handle
         # Not at its first use, since most new shapes never come again.
-        if native and type(known) is Plan and native.is_missing_plan(name):
+        if type(known) is Plan and native and native.is_missing_plan(name):
             fast_path.teach(native, name, plan, values)
         blueprint = plan.only_output
         if blueprint is None:

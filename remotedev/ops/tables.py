@@ -23,13 +23,13 @@ METADATA_IN_PLACE = frozenset(
     "squeeze_ unsqueeze_ t_ transpose_ as_strided_ resize_as_ detach_ _resize_output_".split()
 )
 
-# The shape of the result depends on values, or the op exists to raise at its own line.
+# The shape of the result depends on values, or the op reads one, or exists to raise at its line.
 ALWAYS_WAIT = frozenset(
     """
     nonzero masked_select bincount _unique _unique2 unique_dim unique_consecutive linalg_lstsq
     unique_dim_consecutive _linalg_check_errors _nested_tensor_from_mask _nested_from_padded
     _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc cholesky
-    _sparse_mm_reduce_impl to_mkldnn
+    _sparse_mm_reduce_impl to_mkldnn _local_scalar_dense
     """.split()
 )
 

@@ -41,7 +41,10 @@ def _signature(call: Call, mirrors: list[Any]) -> Any:
 
 def prepare(session: Session, call: Call, mirrors: list[Any]) -> Any:
     """Marks the call as one to watch or to foresee. Returns what `learn` needs."""
-    known, signature = _known.setdefault(session, {}), _signature(call, mirrors)
+    signature = _signature(call, mirrors)
+    if signature is None and not _known:
+        return None
+    known = _known.setdefault(session, {})
     state = known.get(signature)
     if len(known) > _MOST_SIGNATURES:
         known.clear()

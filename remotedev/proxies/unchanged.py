@@ -1,6 +1,5 @@
 """Tells that a function would pickle as it did before, without pickling it."""
 
-import contextlib
 import functools
 import sys
 import types
@@ -65,7 +64,8 @@ def _collect(value: Any, parts: list[Any], seen: set[int]) -> None:
 def parts_of(function: Any) -> list[Any] | None:
     """All that its pickle depends on, to be compared by identity. None if that is not enough."""
     parts: list[Any] = []
-    with contextlib.suppress(_Mutable, ValueError):  # The second is for an empty cell.
+    try:
         _collect(function, parts, set())
-        return parts
-    return None
+    except (_Mutable, ValueError):  # The second is for an empty cell.
+        return None
+    return parts

@@ -165,7 +165,7 @@ class Connection:
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind == Kind.REPLY:
-            handle, error, value = messages.Reply(*from_json(frame.meta))
+            handle, error, value = from_json(frame.meta)  # A `messages.Reply`.
             if (ticket := self._find_ticket(handle)) and not ticket.arrived:
                 ticket.error, ticket.value, ticket.blob = error, value, frame.blob
                 ticket.arrived = True

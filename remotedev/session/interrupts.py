@@ -1,7 +1,6 @@
 """Holds signal handlers back for the microseconds in which a half-done change must not be seen."""
 
 import _signal  # type: ignore[import-not-found]  # The public wrappers cost five times as much.
-import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -42,9 +41,10 @@ def uninterrupted(action: Callable[..., T], *arguments: Any) -> T:
     holder = _Holder()
     handlers = holder.handlers
     try:
-        for number in itertools.compress(_SIGNALS, map(callable, map(_get, _SIGNALS))):
-            handlers[number] = _get(number)
-            _set(number, holder)
+        for number in _SIGNALS:
+            if callable(handler := _get(number)):
+                handlers[number] = handler
+                _set(number, holder)
         _newest = holder
         return action(*arguments)
     finally:

@@ -17,10 +17,10 @@ from .squeezing import Squeezer
 INLINE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 18
 _UPLOADS_AHEAD = 8  # Chunks.
+_BATCH = int(Kind.BATCH)
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_REST = 50
 _REST_SECONDS = 0.25
-_READY = frozenset({tuple, int})  # Ops, and the frees of the compiled core.
 
 
 def _count_ops(items: list[Any]) -> int:
@@ -154,21 +154,25 @@ class Queue:
             self._wake.ring()
 
     def _send_batch(self, last: Op | None, blob: Buffer) -> None:
-        batch, leases, others = self.items[:], [], 0
-        kinds = list(map(type, batch))
-        for index in [index for index, kind in enumerate(kinds) if kind not in _READY]:
-            if type(item := batch[index]) is Lease:
+        batch, leases, ops = self.items[:], [], 1 if last else 0
+        taken = len(batch)
+        for index, item in enumerate(batch):
+            if (kind := type(item)) is tuple:
+                ops += 1
+            elif kind is Lease:
                 leases.append(item.handle)
                 batch[index] = item.handle
-            else:
-                others += item.is_op
+            elif kind is not int:  # The compiled core's frees are ready as they are.
+                ops += item.is_op
                 batch[index] = item.packed()
         if last:
             batch.append(last)
         if batch:
             meta = pickle.dumps(batch, 5)
-            frame = self._frame(meta, blob)
-            del self.items[: len(kinds)]
+            frame = (
+                encode(_BATCH, meta, blob) if self.squeezer.is_fast else self._squeezed(meta, blob)
+            )
+            del self.items[:taken]
             self._channel.outbox.append(frame)
             self.sent_commands += len(batch)
             self._sent_bytes += len(meta) + len(blob)
@@ -176,11 +180,9 @@ class Queue:
         self._channel.write()
         for handle in leases:
             live.pop(handle, None)
-        self.sent_ops += kinds.count(tuple) + others + bool(last)
+        self.sent_ops += ops
 
-    def _frame(self, meta: bytes, blob: Buffer) -> list[Buffer]:
-        if self.squeezer.is_fast:
-            return encode(Kind.BATCH, meta, blob)
+    def _squeezed(self, meta: bytes, blob: Buffer) -> list[Buffer]:
         small_meta, small_blob = map(self.squeezer.squeezed, (meta, blob))
         if blob:
             self.squeezer.note_sent(len(small_blob or blob))

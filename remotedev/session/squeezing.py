@@ -15,13 +15,10 @@ _BUFFERED = 6 << 20  # What pipes and ssh may take without having sent it.
 class Squeezer:
     def __init__(self) -> None:
         self.rate = float("inf")
+        self.is_fast = True
         self.round_trip = 0.0
         self._burst_start = self._burst_end = 0.0
         self._burst_bytes = 0
-
-    @property
-    def is_fast(self) -> bool:
-        return self.rate > _FAST
 
     def measure(self, echo: Callable[[bytes], object]) -> None:
         def seconds(size: int) -> float:
@@ -35,7 +32,7 @@ class Squeezer:
             rate = max(rate, size / extra)
             if rate > _FAST or extra > 0.2:
                 break
-        self.rate, self.round_trip = rate, round_trip
+        self.rate, self.is_fast, self.round_trip = rate, rate > _FAST, round_trip
 
     def squeezed(self, data: Buffer) -> bytes | None:
         if len(data) < _SMALLEST:
@@ -54,5 +51,6 @@ class Squeezer:
             self._burst_start, self._burst_bytes = now, 0
         if self._burst_bytes > _BUFFERED:
             self.rate = max(self.rate, (self._burst_bytes - _BUFFERED) / (now - self._burst_start))
+            self.is_fast = self.rate > _FAST
         self._burst_bytes += nbytes
         self._burst_end = now

@@ -41,6 +41,9 @@ class Kind(IntEnum):
     SQUEEZED = 6  # A batch. Its meta starts with two bytes that say if meta and blob are in zlib.
 
 
+_PART = int(Kind.PART)  # Looking a member up takes as long as parsing a header.
+
+
 class Frame(NamedTuple):
     kind: int
     route: int  # The session it is for, or 0 for the other end of this link.
@@ -178,11 +181,11 @@ class FrameReader:
         blob, meta = body[:blob_size], body[blob_size:-1]
         if body[-1] != 10 or checksum != _checksum(meta, blob, self._digest):
             raise BadFrame("a frame is garbled: its checksum does not match")
-        if kind != Kind.PART and not kind & _ENDS_PARTS:
+        if kind != _PART and not kind & _ENDS_PARTS:
             frames.append(Frame(kind, route, meta, blob))
             return
         self._earlier_meta += meta
         self._earlier_blob += blob
-        if kind != Kind.PART:
+        if kind != _PART:
             frames.append(Frame(kind ^ _ENDS_PARTS, route, self._earlier_meta, self._earlier_blob))
             self._earlier_meta, self._earlier_blob = bytearray(), bytearray()

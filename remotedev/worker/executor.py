@@ -116,7 +116,7 @@ class Executor:
             batch[-1] += (frame.blob,)
         commands, table = iter(batch), self._store.table
         while length_hint(commands) and (command := _warning_in_python(self._run_ops, commands)):
-            if isinstance(command, m.Request):
+            if type(command) is not tuple:
                 self._reply_to(command)
                 continue
             runner = table[command[0]]

@@ -26,6 +26,7 @@ from ..wire.messages import (
 )
 
 T = TypeVar("T")
+_BATCH, _REPLY = int(Kind.BATCH), int(Kind.REPLY)
 _TICK_SECONDS = 0.01
 _TICKS_BEFORE_REST = 20
 
@@ -112,7 +113,7 @@ class Port:
             meta = b"[%d,null,%r]" % (ticket, value)  # As from item(), in a fifth of the time.
         else:
             meta = to_json(Reply(ticket, None, value))
-        self._send(Kind.REPLY, meta, blob)
+        self._send(_REPLY, meta, blob)
 
     def reply_error(self, ticket: int, error: ErrorReport) -> None:
         self._send(Kind.REPLY, to_json(Reply(ticket, error, None)))
@@ -135,7 +136,7 @@ class Port:
         try:
             self._source.wait_readable(None)
             for frame in self._reader.advance(self._source.read_into(self._reader.space())):
-                if frame.kind == Kind.BATCH:
+                if frame.kind == _BATCH:
                     self._batches.append(frame)
                 elif frame.kind == Kind.SQUEEZED:
                     self._batches.append(unsqueezed(frame))

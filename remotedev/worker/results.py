@@ -181,7 +181,7 @@ def run_and_describe(store: Store, runner: Runner, command: messages.Op) -> tupl
     """Run an op that the client waits for. Returns its reply's value, and perhaps a blob."""
     args, kwargs = runner.arguments(command)
     written = runner.written(args, kwargs) if runner.template.written else []
-    before = [placement(tensor) for tensor in written]
+    before = list(map(placement, written))
     value = runner.function(*args, **kwargs)
     if not written:
         if type(value) in (bool, int, float):

@@ -22,6 +22,8 @@ from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
 from .unpickling import Unpickler, Watch, missing_package
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 def _load_own_state(module: nn.Module, state: dict[str, Any]) -> Any:
     return tuple(module.load_state_dict(state, strict=False))
@@ -155,11 +157,11 @@ class Calls:
         except ModuleNotFoundError as error:
             raise missing_package(error) from None
         watch = Watch(dict(enumerate(args)) | kwargs if call.watch_arguments else {}, values)
-        with contextlib.ExitStack() as modes:
-            if call.inference:
-                modes.enter_context(torch.inference_mode())
-            if call.autocast:
-                modes.enter_context(torch.autocast(call.device.partition(":")[0], call.autocast))
+        kind = call.device.partition(":")[0]
+        with (
+            torch.inference_mode() if call.inference else _AS_IT_IS,
+            torch.autocast(kind, call.autocast) if call.autocast else _AS_IT_IS,
+        ):
             torch.set_grad_enabled(call.grad_enabled)
             if call.is_watched:
                 value, is_pure = purity.watched(lambda: function(*args, **kwargs))

@@ -74,7 +74,7 @@ class Watch:
     """Digests of a call's arguments. Tensors, code and attachments count by identity alone."""
 
     def __init__(self, arguments: dict[Any, Any], attachments: list[Any]) -> None:
-        self._shared = {id(item): item for item in attachments}
+        self._shared = dict(zip(map(id, attachments), attachments, strict=True))
         self._arguments = {
             key: value
             for key, value in arguments.items()
