@@ -21,10 +21,10 @@ foreach_db = [
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def parametrize_with_slice(metafunc, cases, share):
-    """One case in `share`, always the same ones, or all of them with `--full`."""
+def parametrize_with_slice(metafunc, cases, share, always=()):
+    """One case in `share`, always the same ones and those named, or all of them with `--full`."""
     share = 1 if metafunc.config.getoption("--full") else share
-    chosen = [name for name in cases if zlib.crc32(name.encode()) % share == 0]
+    chosen = [name for name in cases if zlib.crc32(name.encode()) % share == 0 or name in always]
     metafunc.parametrize("case", [cases[name] for name in chosen], ids=chosen)
 
 

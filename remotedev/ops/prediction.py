@@ -174,7 +174,7 @@ def _suits_meta(operator: Operator, args: Sequence[Any]) -> bool:
     if operator.is_out_variant or not tables.FAKED_WELL_ON_CPU.match(operator.base):
         return False
     if not operator.base.startswith("convolution"):
-        return True
+        return not operator.base.startswith("native_")  # Meta gives these norms CUDA's dtypes.
     # Only fake tensors know the layouts that a backend picks, and check the bias.
     _, weight, bias = args[:3]
     is_biased = operator.base == "convolution" and bias is not None

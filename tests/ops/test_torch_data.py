@@ -50,6 +50,7 @@ NOT_IN_COMMON = re.compile(
     r"linalg.(matrix_sqrth|polar)|.*inter-area|cholesky-"  # Some versions lack these.
     r"|matrix_exp"  # Its samples' gradients reach 1e7, and versions round them differently.
 )
+DTYPES_BY_DEVICE = "native_layer_norm-bfloat16-plain", "native_batch_norm-bfloat16-plain"
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 
@@ -63,7 +64,7 @@ def pytest_generate_tests(metafunc):
         cases = {name: case for name, case in cases.items() if not NOTHING_TO_COMPARE.match(name)}
         if metafunc.config.getoption("--worker-python"):
             cases = {name: case for name, case in cases.items() if not NOT_IN_COMMON.match(name)}
-        parametrize_with_slice(metafunc, cases, 16)
+        parametrize_with_slice(metafunc, cases, 16, always=DTYPES_BY_DEVICE)
 
 
 def applies(op, dtype, form):
