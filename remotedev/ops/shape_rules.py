@@ -35,6 +35,11 @@ def _relu(x: Tensor) -> Any:
     return like(x) if _is_plain(x) else None
 
 
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    is_plain = _is_plain(x) and x.is_contiguous() and dtype is None and -x.dim() <= dim < x.dim()
+    return blank(x.shape, x.dtype) if is_plain else None
+
+
 def _native_dropout(x: Tensor, *_: Any) -> Any:
     return (like(x), like(x, torch.bool)) if _is_plain(x) else None
 
@@ -116,6 +121,7 @@ def _in_place(x: Tensor, *_: Any, **__: Any) -> Any:
 
 RULES: dict[str, Callable[..., Any]] = {
     "aten::relu": _relu,
+    "aten::_safe_softmax": _safe_softmax,
     "aten::native_dropout": _native_dropout,
     "aten::embedding": _embedding,
     "aten::native_layer_norm": _native_layer_norm,

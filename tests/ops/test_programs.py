@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from ..support import run_script
+
 STEPS = {
     "slice": lambda x, y, n: x[n % 3 :: 1 + n % 2],
     "select": lambda x, y, n: x[..., n % 2],
@@ -59,3 +61,18 @@ def run(program, device):
 @given(st.lists(steps, min_size=5, max_size=30))
 def test_a_program_agrees_with_the_cpu(dev, program):
     assert run(program, dev) == run(program, "cpu")
+
+
+def test_ordinary_models_do_not_import_the_compiler():
+    run_script("""
+        from torch import nn
+        dev = RemoteDevice(remotedev.spawn("w", threads=1).name)
+        model = nn.Sequential(
+            nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(2),
+            nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), nn.Flatten(),
+        ).to(dev)
+        outputs = model(torch.ones(2, 3, 6, 6, device=dev))
+        nn.functional.cross_entropy(outputs, torch.tensor([0, 1]).to(dev)).backward()
+        dev.synchronize()
+        assert "torch._dynamo" not in sys.modules
+    """)
