@@ -17,7 +17,7 @@ class RemoteDevice(str):
     """For example `RemoteDevice("worker1/cuda:0")` or `RemoteDevice("ssh://gpubox/cuda:0")`."""
 
     # torch.device cannot be subclassed, but torch takes the string "remote:N" for one.
-    type: str
+    type = TYPE.name
     index: int  # type: ignore[assignment]
     worker: str
     device: torch.device
