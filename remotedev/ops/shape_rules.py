@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..protocol.tensors import dense_strides, is_dense, memory_order
+from ..tensors import targets
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -83,7 +84,9 @@ def _native_batch_norm(x: Tensor, *rest: Any) -> Any:
         if is_plain and (rest[2] is None) == (rest[3] is None)
         else None
     )
-    return found and (found[:3] if rest[4] else (found[0], *[blank((0,), x.dtype)] * 2))
+    if found and not rest[4] and targets.resolve(x.device).device.type == "cpu":
+        return found[0], *[blank((0,), x.dtype)] * 2  # A GPU returns the running statistics.
+    return found and found[:3]
 
 
 def _native_batch_norm_backward(gradient: Tensor, x: Tensor, *rest: Any) -> Any:

@@ -48,10 +48,17 @@ def test_samples(gpu, case):
         compared += sum(map(bool, native))
         for wanted, got in zip(native, ours, strict=True):
             for pair in zip(wanted, got or [None] * 2, strict=True) if wanted else ():
+                if kind == "operator" and op_db[index].name == "_batch_norm_with_update":
+                    pair = tuple(map(without_workspace, pair))
                 if pair[0] and pair[0] != pair[1]:
                     differences.append((mode, *more, describe(*pair)))
     assert not differences
     assert compared
+
+
+def without_workspace(asked):
+    """Only cuDNN knows the size of that result, and only the backward op reads it."""
+    return asked and asked | {"results": asked["results"][:3]}
 
 
 def describe(native, ours):
