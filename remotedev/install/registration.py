@@ -1,7 +1,6 @@
 """Registers our device type with torch, once, when the first device is made."""
 
 import copyreg
-import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from ..internals import has_kernel
 from ..kernels import attention, autocast, composites, copies, custom_ops, memory
 from ..native.base import TYPE
 from ..native.choice import compiled, core, require_compiled_core
-from ..ops import births, dispatch, settings, tables
+from ..ops import births, detours, dispatch, settings, tables
 from ..protocol.internals import torch_version_problem
 from ..protocol.names import OpName
 from ..session.interrupts import uninterrupted
@@ -109,6 +108,14 @@ def _install(
     internals.install_kernel(_library(OpName.of(name).namespace), name, key, kernel, with_keyset)
 
 
+def _install_choice(name: str, key: str, choose: Callable[..., Any]) -> None:
+    kernel = detours.kernel_for(name, key, choose)
+    _ours[f"aten::{name}", key] = kernel, True
+    if native := compiled():
+        key = native.front_with_detours(name, for_autograd=key != TYPE.key)
+    internals.install_kernel(_library("aten"), name, key, kernel, True)
+
+
 def _borrow(name: str) -> None:
     kernel = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
     if native := compiled():
@@ -151,10 +158,8 @@ def _register_dense() -> None:
         "record_stream": lambda *_: None,  # Each worker has one stream.
         **{name: memory.indexing(name) for name in tables.INDEXING},
     }
-    for name, formula in composites.CELLS.items():
-        special[name] = composites.unless_on_cuda(
-            dispatch.generic(f"aten::{name}"), formula, first=0
-        )
+    for name, formula in composites.ONLY_ON_CUDA.items():
+        special[name] = composites.unless_on_cuda(dispatch.generic(f"aten::{name}"), formula)
     for name, kernel in special.items():
         _install(name, TYPE.key, kernel, is_planned=True)
     for name in tables.BORROWED_FROM_CPU:
@@ -176,10 +181,7 @@ def _register_dense() -> None:
 def _register_composites() -> None:
     autograd = f"Autograd{TYPE.key}"
     whole: dict[str, Callable[..., Any]] = {
-        attention.NAME: attention.attention,
-        "dropout": composites.dropout,
         "_has_compatible_shallow_copy_type": memory.can_swap_data,
-        **{name: composites.widening_softmax(name) for name in ("softmax.int", "log_softmax.int")},
         **{name: composites.recurrent(name) for name in composites.RECURRENT},
     }
     for name in filter(
@@ -189,25 +191,20 @@ def _register_composites() -> None:
     for name, kernel in whole.items():
         _install(name, autograd, kernel)
         _install(name, TYPE.key, kernel)  # Inference mode skips the autograd key.
-    for name in composites.DEVICE_SPECIFIC:
-        is_implicit = has_kernel(f"aten::{name}", "CompositeImplicitAutograd")
-        for key in (autograd, TYPE.key) if is_implicit else (autograd,):
-            usual = torch.library.get_kernel(f"aten::{name}", key).call_boxed
-            _install(name, key, composites.device_specific(name, usual), True)
-    _register_fused_rms_norm(autograd)
-    for name, formula in composites.CELLS.items():
-        fused = torch.library.get_kernel(f"aten::{name}", autograd).call_boxed
-        _install(name, autograd, composites.unless_on_cuda(fused, formula, first=1), True)
-
-
-def _register_fused_rms_norm(autograd: str) -> None:
-    """Only CUDA has a kernel and a gradient for it. Elsewhere it comes apart."""
-    name = "_fused_rms_norm"
-    parts = functools.partial(composites.decomposed, name)
-    kernel = composites.unless_on_cuda(dispatch.generic(f"aten::{name}"), parts, first=0)
-    _install(name, TYPE.key, kernel, is_planned=True)
-    fused = torch.library.get_kernel(f"aten::{name}", autograd).call_boxed
-    _install(name, autograd, composites.unless_on_cuda(fused, parts, first=1), True)
+    choices: dict[str, Callable[..., Any]] = {
+        attention.NAME: attention.attention,
+        "dropout": composites.dropout,
+        **{name: composites.widening_softmax(name) for name in ("softmax.int", "log_softmax.int")},
+        **{name: composites.device_specific(name) for name in composites.DEVICE_SPECIFIC},
+    }
+    for name, choose in choices.items():
+        _install_choice(name, autograd, choose)
+        if has_kernel(f"aten::{name}", "CompositeImplicitAutograd"):
+            _install_choice(name, TYPE.key, choose)
+    for name, formula in composites.ONLY_ON_CUDA.items():
+        _install_choice(
+            name, autograd, composites.unless_on_cuda(lambda *_: detours.USUAL, formula)
+        )
 
 
 def _register_containers() -> None:

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import internals
 from ..ops import settings
+from ..ops.detours import Detour, taken
 from ..protocol.internals import torch_version
 from ..tensors import targets
 from ..tensors.targets import Target
@@ -100,7 +101,7 @@ def _unfused(*given: Any, **named: Any) -> Any:
         return composites.decomposed(NAME, *given, **named)
     if mask is not None and mask.dtype == torch.bool:
         mask = _additive(mask, -math.inf, query.dtype)
-    return internals.math_attention(query, key, value, mask, dropout, is_causal, **named)[0]
+    return Detour(internals.math_attention, (query, key, value, mask, dropout, is_causal), named)
 
 
 def _additive(mask: Tensor, blocked: float, dtype: torch.dtype) -> Tensor:
@@ -123,7 +124,7 @@ def attention(
     if _is_fused_as_a_batch_of_one(query, key, value):
         mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
         batch = query[None], key[None], value[None], mask
-        return attention(*batch, dropout, is_causal, **named).squeeze(0)
+        return taken(attention(*batch, dropout, is_causal, **named)).squeeze(0)
     if not _can_be_fused(query, key, value, mask, is_causal):
         return _unfused(*given, **named)
     target = targets.resolve(query.device.index)
@@ -148,22 +149,22 @@ def stream(
         mask = _additive(mask, blocked, query.dtype)
     if device_type == "cpu":
         options = {"attn_mask": mask, "scale": scale}
-        return internals.flash_on_cpu(query, key, value, dropout, is_causal, **options)[0]
+        return Detour(internals.flash_on_cpu, (query, key, value, dropout, is_causal), options)
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
     if choice == SDPBackend.CUDNN_ATTENTION.value:
         arguments = query, key, value, mask, trains, dropout, is_causal
-        return internals.cudnn_attention(*arguments, scale=scale)[0]
+        return Detour(internals.cudnn_attention, arguments, {"scale": scale})
     if choice == SDPBackend.EFFICIENT_ATTENTION.value:
         if mask is not None:
             trains = trains or (torch.is_grad_enabled() and mask.requires_grad)
             mask = _aligned(mask).expand(*query.shape[:3], key.size(2))
         arguments = query, key, value, mask, trains, dropout, is_causal
-        return internals.efficient_attention(*arguments, scale=scale)[0]
+        return Detour(internals.efficient_attention, arguments, {"scale": scale})
     width = query.size(-1)
     padded = [functional.pad(t, (0, -width % 8)) if width % 8 else t for t in (query, key, value)]
     scale = 1 / math.sqrt(width) if scale is None else scale
-    output = internals.flash_attention(*padded, dropout, is_causal, scale=scale)[0]
-    return output[..., :width] if width % 8 else output
+    flash = Detour(internals.flash_attention, (*padded, dropout, is_causal), {"scale": scale})
+    return taken(flash)[..., :width] if width % 8 else flash
 
 
 def _aligned(mask: Tensor) -> Tensor:

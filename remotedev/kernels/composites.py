@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .. import internals
 from ..ops import shape_rules
+from ..ops.detours import USUAL
 from ..ops.dispatch import generic, kernel_for
 from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.names import find_op
@@ -170,23 +172,23 @@ def widening_softmax(name: str) -> Kernel:
             return fused(x, dim, True)
         if widens:  # Torch would ask the same of anything that says it is CUDA.
             return fused(x.float(), dim, False)
-        return decomposed(name, x, dim, dtype)
+        return USUAL
 
     return kernel
 
 
-def device_specific(name: str, usual: Kernel) -> Kernel:
-    """On a CPU, torch's `usual` kernel leads to the very ops that a local run uses."""
+def device_specific(name: str) -> Kernel:
+    """On a CPU, torch's usual kernel leads to the very ops that a local run uses."""
     differs = DEVICE_SPECIFIC[name]
 
-    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
         on_gpu = not args[0].is_cpu and worker_type(args[0]) != "cpu"
         if on_gpu and differs(*args) and can_run_whole(name, args):
             streamed = worker_type(args[0]) == "cuda" and name in norms.AS_ONE_OP
             if streamed and (result := norms.AS_ONE_OP[name](*args, **kwargs)) is not None:
                 return result
             return run_whole(name, *args, **kwargs)
-        return usual(keys, *args, **kwargs)
+        return USUAL
 
     return kernel
 
@@ -203,7 +205,7 @@ def convolution(*args: Any) -> Any:
 def dropout(x: Tensor, p: float, train: bool) -> Any:
     """Torch takes any remote device for a GPU, whose fused dropout rounds differently."""
     if not (train and 0 < p < 1 and x.numel()) or has_parts(x) or worker_type(x) != "cpu":
-        return decomposed("dropout", x, p, train)
+        return USUAL
     return x * torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
 
 
@@ -225,15 +227,17 @@ def gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bias: An
     return (state - new) * (h_keep + x_keep).sigmoid() + new, new
 
 
-# Torch calls these fused cells on every remote device, although only CUDA has them.
-CELLS: dict[str, Kernel] = {"_thnn_fused_lstm_cell": lstm_cell, "_thnn_fused_gru_cell": gru_cell}
+# Torch calls these on every remote device, although only CUDA has their kernels and gradients.
+ONLY_ON_CUDA: dict[str, Kernel] = {
+    "_thnn_fused_lstm_cell": lstm_cell,
+    "_thnn_fused_gru_cell": gru_cell,
+    "_fused_rms_norm": partial(decomposed, "_fused_rms_norm"),
+}
 
 
-def unless_on_cuda(fused: Kernel, formula: Kernel, *, first: int) -> Kernel:
-    """`first` is where the op's own arguments start."""
-
+def unless_on_cuda(fused: Kernel, formula: Kernel) -> Kernel:
     def kernel(*args: Any) -> Any:
-        is_fused = worker_type(args[first]) == "cuda" and not internals.in_forward_ad()
-        return fused(*args) if is_fused else formula(*args[first:])
+        is_fused = worker_type(args[0]) == "cuda" and not internals.in_forward_ad()
+        return (fused if is_fused else formula)(*args)
 
     return kernel

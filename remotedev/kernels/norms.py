@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from ..ops.detours import Detour
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -28,7 +29,7 @@ def _batch_norm(x: Tensor, *rest: Any) -> Any:
     for part in parameters:
         if part is None or (part.shape, part.stride(), part.dtype) != (shape, (1,), torch.float32):
             return None
-    return internals.training_batch_norm(x, *parameters, momentum, eps)[0]
+    return Detour(internals.training_batch_norm, (x, *parameters, momentum, eps))
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) -> Any:
@@ -36,7 +37,7 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) 
         return None
     if not (x.is_contiguous() and list(weight.shape) == shape == list(x.shape[-len(shape) :])):
         return None
-    return internals.fused_rms_norm(x, shape, weight, eps)[0]
+    return Detour(internals.fused_rms_norm, (x, shape, weight, eps))
 
 
 AS_ONE_OP: dict[str, Callable[..., Any]] = {"batch_norm": _batch_norm, "rms_norm": _rms_norm}

@@ -57,25 +57,29 @@ class _Contents:
 
 
 class _Before:
-    """An optimizer, and its parameters on one worker, before a step."""
+    """An optimizer, and its parameters on one worker, before a step.
+
+    Every step pays for this, so it makes a few passes over all values and no object for each.
+    """
 
     def __init__(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         self._optimizer, self._state = weakref.ref(optimizer), optimizer.state
         self._groups = _Contents(optimizer.param_groups)
-        states = map(self._state.get, parameters)
-        self._own = [
-            (p, state and _Contents(state)) for p, state in zip(parameters, states, strict=True)
-        ]
-        self._data = {index: parameter.data for index, parameter in enumerate(parameters)}
+        self._parameters = parameters
+        self._states = list(map(self._state.get, parameters))
+        self._copies = [state and dict(state) for state in self._states]
+        self._values = values = _values_of(self._copies)
+        here = [x for x in values if type(x) is not Tensor or x.is_cpu]
+        self._counts = {id(x): x.item() for x in here if type(x) is Tensor and x.numel() == 1}
+        self._nested = {id(x): _Contents(x) for x in here if isinstance(x, (dict, list))}
+        self._data = dict(enumerate([parameter.data for parameter in parameters]))
 
     def keep_what_changed(self) -> int:
         """Returns how many bytes only this now keeps alive."""
-        self._data = {i: old for i, old in self._data.items() if not _is_same(old, self._own[i][0])}
-        replaced = list(self._data.values())
-        for _, contents in self._own:
-            if contents:
-                state, earlier = contents.saved[0]
-                replaced += [old for key, old in earlier.items() if state.get(key) is not old]
+        now = self._parameters
+        self._data = {i: old for i, old in self._data.items() if not _is_same(old, now[i])}
+        kept = set(map(id, _values_of(self._states)))
+        replaced = [*self._data.values(), *[x for x in self._values if id(x) not in kept]]
         return sum([x.numel() * x.itemsize for x in replaced if isinstance(x, Tensor)])
 
     def undo(self, failed: Set[int], skipped: bool) -> None:
@@ -84,16 +88,29 @@ class _Before:
         is_current = optimizer is not None and optimizer.state is self._state  # Not loaded since.
         if skipped and is_current:
             self._groups.restore()
-        for index, (parameter, contents) in enumerate(self._own):
+        for index, parameter in enumerate(self._parameters):
             held = parameter, *self._state.get(parameter, {}).values()
             if not (skipped or any(_has_failed(x, failed) for x in held)):
                 continue
             if index in self._data and (skipped or _has_failed(parameter, failed)):
                 parameter.data = self._data[index]
-            if contents:
-                contents.restore()
+            if self._copies[index]:
+                self._restore(self._states[index], self._copies[index])
             else:
                 self._state.pop(parameter, None)
+
+    def _restore(self, state: Any, copy: Any) -> None:
+        state.clear()
+        state.update(copy)
+        for value in copy.values():
+            if id(value) in self._counts:
+                value.data.fill_(self._counts[id(value)])
+            elif id(value) in self._nested:
+                self._nested[id(value)].restore()
+
+
+def _values_of(states: list[Any]) -> list[Any]:
+    return [value for state in states if state for value in state.values()]
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:

@@ -11,7 +11,8 @@ class Link(ABC):
     """No method blocks for longer than its timeout, so every wait can end on Ctrl-C."""
 
     description: str
-    batch_sizes: tuple[int, int]  # Commands in the first batch after a wait, and at most.
+    batch_size = 384  # The most commands in a batch.
+    batch_seconds = 0.00005, 0.001  # How long the first batch after a wait may fill, and any batch.
     path: list[str] | None = None  # The `sys.path` for the worker, if its machine's is known.
     restart_line: bytes | None = None  # See `bootstrap.restart_line`.
     keeper: dict[str, Any] = {}  # noqa: RUF012 - The options of `worker.host.keeper`, if any.

@@ -76,7 +76,6 @@ class Wire:
 
 class MemoryLink(Link):
     description = "in memory"
-    batch_sizes = 12, 192
 
     def __init__(self, serve: Callable[[Wire, Wire], None], up: Wire, down: Wire) -> None:
         """`serve(up, down)` is the far end, and runs on a thread."""

@@ -14,7 +14,6 @@ from .base import Link
 
 
 class ProcessLink(Link):
-    batch_sizes = 12, 384
     worker_spin = 0.001
 
     def __init__(

@@ -28,7 +28,7 @@ class ResumingLink(Link):
         """`dial(n)` makes the link for the nth redial, or for 0 the first connection."""
         self._link = first = dial(0)
         self.description, self.restart_line = first.description, first.restart_line
-        self.batch_sizes, self.worker_spin = first.batch_sizes, first.worker_spin
+        self.worker_spin = first.worker_spin
         self.is_far = first.is_far
         path = f"/tmp/remotedev-{secrets.token_hex(8)}/socket"
         self.keeper = {"socket": path, "secret": secrets.token_hex(32), "seconds": seconds}

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 
@@ -40,6 +41,11 @@ def _packed(numbers: Sequence[int]) -> bytes:
     return struct.pack(f"{len(numbers)}q", *numbers)
 
 
+def _parts(name: str) -> tuple[bytes, ...]:
+    """An op's name and its overload."""
+    return name.encode().partition(b".")[::2]
+
+
 class CompiledCore:
     def __init__(self, path: Path) -> None:
         self.description = f"compiled, at {path}"
@@ -58,6 +64,8 @@ class CompiledCore:
         library.teach_casts.argtypes = [text, text, size]
         library.teach_casts.restype = library.is_missing_plan.restype = ctypes.c_bool
         self.is_missing_plan: Callable[[bytes], bool] = library.is_missing_plan
+        library.is_missing_detour.restype = ctypes.c_bool
+        self.is_missing_detour: Callable[[bytes], bool] = library.is_missing_detour
         library.notice_settings.restype = ctypes.c_bool
         library.call_backstage.argtypes, library.call_backstage.restype = [anything], anything
         self.call_backstage: Callable[[Callable[[], Any]], Any] = library.call_backstage
@@ -113,7 +121,14 @@ class CompiledCore:
         return next((x.untyped_storage() for x in self._library.tensors_at(handle)), None)
 
     def connect_fast_path(self, follow_settings: Callable[[bool], None], births: Any) -> None:
-        shared = self._errors, leases.live, leases.next_handle, follow_settings, births
+        shared = (
+            self._errors,
+            leases.live,
+            leases.next_handle,
+            follow_settings,
+            births,
+            perf_counter,
+        )
         self._library.share(ctypes.py_object(shared))
 
     def front_with_plans(self, name: str, exact: bool) -> str:
@@ -124,6 +139,10 @@ class CompiledCore:
     def front_with_casts(self, name: str) -> str:
         self._library.front_with_casts(name.encode())
         return "PrivateUse2"
+
+    def front_with_detours(self, name: str, *, for_autograd: bool) -> str:
+        self._library.front_with_detours(name.encode(), *_parts(f"aten::{name}"), for_autograd)
+        return "AutogradPrivateUse3" if for_autograd else "PrivateUse3"
 
     def borrow_from_cpu(self, name: str) -> None:
         self._library.borrow_from_cpu(name.encode())
@@ -136,6 +155,9 @@ class CompiledCore:
     def teach_casts(self, name: str, dtypes: list[torch.dtype]) -> bool:
         codes = bytes(map(self._code_of, dtypes))
         return bool(self._library.teach_casts(name.encode(), codes, len(codes)))
+
+    def teach_detour(self, name: bytes, op: str, words: list[float]) -> None:
+        self._library.teach_detour(name, *_parts(op), struct.pack(f"{len(words)}d", *words))
 
     def set_nbytes(self, storage: Any, nbytes: int) -> None:
         self._library.set_nbytes(storage_identity(storage), nbytes)

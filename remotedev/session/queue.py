@@ -3,6 +3,7 @@
 import pickle
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from ..doorbell import Doorbell
@@ -18,6 +19,7 @@ INLINE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 18
 _UPLOADS_AHEAD = 8  # Chunks.
 _BATCH = int(Kind.BATCH)
+_STRETCH_ON_SLOW_LINKS = 8  # Larger batches compress better.
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_REST = 50
 _REST_SECONDS = 0.25
@@ -40,10 +42,10 @@ class Queue:
         self._connection = connection
         self._channel = connection.channel
         self._after_op = after_op
-        self.flush_at = 1
-        # Batches start small after a wait, so that the worker starts early, and then double.
-        self._first_batch, self._largest_batch = self._channel.link.batch_sizes
-        self._batch_size = self._first_batch
+        # An op spills the queue once it has this many items, or the clock has reached this.
+        self.flush_at, self.flush_by = 1, 0.0
+        # Batches start brief after a wait, so that the worker starts early, and then double.
+        self._batch_seconds = self._channel.link.batch_seconds[0]
         self._queued_bytes = self._sent_bytes = 0
         self._resting = True
         self._wake = wake
@@ -58,7 +60,7 @@ class Queue:
             return self._submit_with(command, data)
         items = self.items
         items.append(command)
-        if len(items) >= self.flush_at:
+        if len(items) >= self.flush_at or perf_counter() >= self.flush_by:
             if type(command) is tuple:
                 self.spill()
             elif self._connection.ended:
@@ -88,21 +90,28 @@ class Queue:
         )  # Others are one buffer.
 
     def spill(self) -> None:
-        """Called when the queue reaches `flush_at`, which is also how rare states get noticed."""
+        """Called when a batch is due, which is also how rare states get noticed."""
         self._check()
         if self._after_op:
             return self._after_op()
         if self._resting:
             self._resting = False
             self._wake.ring()
-        if len(self.items) >= self._batch_size:
+        link = self._channel.link
+        if len(self.items) >= link.batch_size or perf_counter() >= self.flush_by:
             self._flush_when_room()
-            self._batch_size = min(2 * self._batch_size, self._largest_batch)
-        self._set_flush_at(self._batch_size)
+            self._batch_seconds = min(2 * self._batch_seconds, link.batch_seconds[1])
+            self._start_batch()
+        self._set_flush_at(link.batch_size)
 
-    def start_small(self) -> None:
-        self._batch_size = self._first_batch
-        self._set_flush_at(self._first_batch)
+    def start_brief(self) -> None:
+        """After a wait, which has left the worker idle."""
+        self._batch_seconds = self._channel.link.batch_seconds[0]
+        self._start_batch()
+
+    def _start_batch(self) -> None:
+        stretch = 1 if self.squeezer.is_fast else _STRETCH_ON_SLOW_LINKS
+        self.flush_by = perf_counter() + stretch * self._batch_seconds
 
     def position(self) -> int:
         """How many commands have been queued, ever."""

@@ -151,6 +151,7 @@ class Session:
                 ops = uninterrupted(self._send_and_glance, ticket, counted)
                 if not ticket.arrived:
                     self._connection.wait_until(lambda: ticket.arrived, ticket.signal, spin=0)
+            self._queue.start_brief()
             if counted and (delay := self._queue.squeezer.round_trip) > advice.NOTICEABLE_SECONDS:
                 advice.note_round_trip(min(delay, time.perf_counter() - start))
         except BaseException:
@@ -164,7 +165,6 @@ class Session:
         self._queue.flush()
         ops = self._queue.sent_ops
         self._round_trips += counted
-        self._queue.start_small()
         self._connection.listen_once(0, lambda: ticket.arrived, SPIN_SECONDS)
         return ops
 

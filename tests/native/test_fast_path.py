@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import remotedev
 from remotedev import RemoteDevice, WorkerLost
@@ -132,3 +134,44 @@ def test_a_closed_workers_tensors_never_reach_its_successor():
         assert [(torch.ones(1, device=dev) + 1).item() for _ in range(WARM + 1)][-1] == 2
         with pytest.raises(WorkerLost):
             old + 1
+
+
+def test_known_choices_never_reach_python(dev):
+    q, k, v = torch.ones(3, 1, 2, 4, 8, device=dev)
+    norm = torch.nn.BatchNorm2d(2).to(dev)
+
+    def action():
+        out = norm(F.dropout(F.scaled_dot_product_attention(q, k, v), 0.0)).softmax(-1)
+        with torch.autocast(dev.type):
+            torch.cat([out, out.bfloat16()])
+
+    assert not kernels_in_python(action)
+
+
+def test_a_choice_follows_its_arguments_gradients_and_switches(dev):
+    def program(device):
+        torch.manual_seed(0)
+        q, k, v = (torch.randn(1, 2, 4, 8).to(device) for _ in range(3))
+        tracked, bias = q.clone().requires_grad_(), torch.randn(4, 4).to(device)
+        attend, results = F.scaled_dot_product_attention, []
+        for _ in range(WARM + 1):
+            results += attend(q, q, q), attend(q, k, v), attend(k, v, q), attend(q, k, v, bias)
+            results += attend(q, k, v, scale=2.0), attend(q, k, v, scale=3.0)
+            results += attend(q, k, v, bias > 0), attend(q, k, v, is_causal=True)
+            results += (
+                "Flash" in attend(tracked, k, v).grad_fn.name(),
+                F.dropout(q, 1.0),
+                F.dropout(q, 0.0),
+            )
+            with sdpa_kernel(SDPBackend.MATH):
+                results.append("Flash" in attend(tracked, k, v).grad_fn.name())
+            with torch.no_grad():
+                results.append(attend(tracked, k, v).requires_grad)
+            with forward_ad.dual_level():
+                results += forward_ad.unpack_dual(forward_ad.make_dual(q, k).softmax(-1))
+            results += q.softmax(-1), torch.func.vmap(lambda row: row.softmax(0))(q)
+            with torch.autocast(torch.device(device).type):
+                results += torch.cat([q.bfloat16(), k]), torch.cat([q.bfloat16(), k.bfloat16()])
+        return results
+
+    assert_agrees(program, dev)

@@ -93,7 +93,7 @@ def test_a_fast_client_waits_for_a_slow_worker(linked, pause):
         unconfirmed = session._queue.sent_commands - session._connection.confirmed_commands
         ahead = max(ahead, unconfirmed + len(session._queue.items))
     assert x.item() == 20_000
-    assert ahead <= WINDOW_COMMANDS + 2 * session.link.batch_sizes[1] < 10_000
+    assert ahead <= WINDOW_COMMANDS + 2 * session.link.batch_size < 10_000
 
 
 @pytest.mark.parametrize("count", [4, 100_000, 3_000_000])

@@ -92,6 +92,11 @@ class Call {
     return is_placed_;
   }
 
+  template <class... Words>
+  void put(Words... words) {
+    (key.push_back(static_cast<int64_t>(words)), ...);
+  }
+
   // The command: the template's handle, then the values.
   Ref command(const Ref& handle) const {
     Ref made = checked(PyTuple_New(static_cast<std::ptrdiff_t>(values.size() + 1)));
@@ -105,11 +110,6 @@ class Call {
 
  private:
   enum Mark : uint8_t { kDefault, kNone, kTensor, kInt, kBool, kFloat, kList, kText, kDevice };
-
-  template <class... Words>
-  void put(Words... words) {
-    (key.push_back(static_cast<int64_t>(words)), ...);
-  }
 
   static bool is_default(const c10::Argument& declared, const c10::IValue& value) {
     return declared.default_value().has_value() && *declared.default_value() == value;

@@ -9,6 +9,7 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #endif
 
+#include "detours.h"
 #include "generator.h"
 #include "guard.h"
 #include "hooks.h"
@@ -110,7 +111,7 @@ int64_t generator_handle(const c10::GeneratorImpl* generator) {
 void share(PyObject* objects) {
   Py_IncRef(objects);
   const auto item = [objects](int index) { return PyTuple_GetItem(objects, index); };
-  remotedev::shared = {item(0), item(1), item(2), item(3), item(4)};
+  remotedev::shared = {item(0), item(1), item(2), item(3), item(4), item(5)};
 }
 
 void front_with_plans(const char* name, bool exact) {
@@ -123,6 +124,17 @@ void front_with_casts(const char* name) {
   using namespace remotedev;
   register_kernel(name, c10::DispatchKey::AutocastPrivateUse1,
                   torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>()));
+}
+
+void front_with_detours(const char* name, const char* full_name, const char* overload,
+                        bool for_autograd) {
+  using namespace remotedev;
+  const auto key =
+      for_autograd ? c10::getAutogradKeyFromBackend(c10::toBackendComponent(dense_key)) : dense_key;
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(full_name, overload);
+  auto kernel = std::make_unique<ChoosingKernel>(op.getComputedKernelForDispatchKey(key),
+                                                 for_autograd ? kPythonAutograd : kPythonDense);
+  register_kernel(name, key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
 }
 
 void borrow_from_cpu(const char* name) {
@@ -157,6 +169,17 @@ bool teach_casts(const char* name, const c10::ScalarType* dtypes, size_t count) 
     miss->memo.add(miss->call->key, std::make_shared<Casts>(dtypes, dtypes + count));
   }
   return miss != nullptr;
+}
+
+bool is_missing_detour(const char* name) {
+  return remotedev::Miss<remotedev::Detour>::of(name) != nullptr;
+}
+
+void teach_detour(const char* name, const char* op, const char* overload, const double* words) {
+  using namespace remotedev;
+  if (const auto* miss = Miss<Detour>::of(name)) {
+    miss->memo.add(miss->call->key, std::make_shared<Detour>(op, overload, words));
+  }
 }
 
 void forget_settings() { remotedev::settings.forget(); }

@@ -12,6 +12,7 @@ namespace remotedev {
 
 // Python's kernels are registered under keys that no tensor has, and get the calls that miss.
 constexpr auto kPythonDense = c10::DispatchKey::PrivateUse3;
+constexpr auto kPythonAutograd = c10::DispatchKey::AutogradPrivateUse3;
 constexpr auto kPythonAutocast = c10::DispatchKey::PrivateUse2;
 
 // The call that a Python kernel is serving on this thread, which it may teach an answer to.
@@ -111,19 +112,27 @@ class PlannedKernel final : public c10::OperatorKernel {
 
   // As `Queue.submit`.
   static void submit(const Plan& plan, const Call& described) {
-    static PyObject* const flush_at = PyUnicode_InternFromString("flush_at");
     static PyObject* const spill = PyUnicode_InternFromString("spill");
     const Ref command = described.command(plan.handle);
     PyObject* queue = plan.lane.queue.get();
     PyList_Append(plan.lane.items.get(), command.get());
-    const Ref limit = checked(PyObject_GetAttr(queue, flush_at));
-    if (PyList_Size(plan.lane.items.get()) >= PyLong_AsLongLong(limit.get())) {
+    if (is_due(plan.lane)) {
       call(checked(PyObject_GetAttr(queue, spill)).get());
     }
     if ((plan.flags & kAlwaysAfter) != 0 ||
         ((plan.flags & kAfterIfNoted) != 0 && is_noted(described.values[0]))) {
       call(plan.after.get(), command.get());
     }
+  }
+
+  static bool is_due(const Lane& lane) {
+    static PyObject* const flush_at = PyUnicode_InternFromString("flush_at");
+    static PyObject* const flush_by = PyUnicode_InternFromString("flush_by");
+    const auto limit = [&](PyObject* name) {
+      return checked(PyObject_GetAttr(lane.queue.get(), name));
+    };
+    return PyList_Size(lane.items.get()) >= PyLong_AsLongLong(limit(flush_at).get()) ||
+           PyFloat_AsDouble(call(shared.clock).get()) >= PyFloat_AsDouble(limit(flush_by).get());
   }
 
   static bool is_noted(const Ref& address) {
@@ -152,7 +161,13 @@ class AutocastKernel final : public c10::OperatorKernel {
       key = {generation, static_cast<int64_t>(at::autocast::get_autocast_dtype(device_type))};
       bool has_key = true;
       std::for_each(first, stack->end(), [&](const c10::IValue& value) {
-        has_key = has_key && !value.isTensorList() && !value.isOptionalTensorList();
+        has_key = has_key && !value.isOptionalTensorList();
+        if (value.isTensorList()) {
+          for (const auto& item : value.toListRef()) {
+            has_key = has_key && is_tensor(item);
+            key.push_back(has_key ? kind_of(item.toTensor()) : 0);
+          }
+        }
         key.push_back(value.isNone() ? -1 : is_tensor(value) ? kind_of(value.toTensor()) : -2);
       });
       casts = has_key ? casts_.find(key) : nullptr;
@@ -166,9 +181,18 @@ class AutocastKernel final : public c10::OperatorKernel {
     }
     const c10::impl::ExcludeDispatchKeyGuard once(autocast);
     auto dtype = casts->begin();
+    const auto cast = [&dtype](const c10::IValue& tensor) {
+      return at::autocast::cached_cast(*dtype++, tensor.toTensor(), device_type);
+    };
     std::for_each(first, stack->end(), [&](c10::IValue& value) {
       if (is_tensor(value)) {
-        value = at::autocast::cached_cast(*dtype++, value.toTensor(), device_type);
+        value = cast(value);
+      } else if (value.isTensorList()) {
+        c10::List<at::Tensor> tensors;
+        for (const auto& item : value.toListRef()) {
+          tensors.push_back(cast(item));
+        }
+        value = std::move(tensors);
       }
     });
     op.callBoxed(stack);

@@ -16,6 +16,7 @@ int PyGILState_Ensure();
 void PyGILState_Release(int);
 PyObject* PyBool_FromLong(long);
 PyObject* PyFloat_FromDouble(double);
+double PyFloat_AsDouble(PyObject*);
 PyObject* PyLong_FromLongLong(long long);
 long long PyLong_AsLongLong(PyObject*);
 PyObject* PyUnicode_InternFromString(const char*);
@@ -75,7 +76,7 @@ class Ref {
 
 // What `CompiledCore.connect_fast_path` hands over, for good.
 struct Shared {
-  PyObject *errors, *live, *next_handle, *follow_settings, *noted_births;
+  PyObject *errors, *live, *next_handle, *follow_settings, *noted_births, *clock;
 };
 inline Shared shared{};
 

@@ -27,7 +27,12 @@ class SettingsWatch {
     return std::exchange(seen_[2], now) != now;
   }
 
-  void forget() { seen_ = {}; }
+  void forget() {
+    seen_ = {};
+    ++changes_;
+  }
+
+  int64_t changes() const { return changes_; }
 
  private:
   using Glance = std::array<unsigned char, sizeof(at::Context) + 8>;
@@ -51,6 +56,7 @@ class SettingsWatch {
   }
 
   std::array<Glance, 3> seen_{};
+  int64_t changes_ = 0;
 };
 
 inline SettingsWatch settings;
