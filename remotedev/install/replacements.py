@@ -42,7 +42,7 @@ class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
         threaded = internals.is_multithreading()
         try:
             internals.set_multithreading(False)
-            return self.__wrapped__.run_backward(*args, **kwargs)
+            result = self.__wrapped__.run_backward(*args, **kwargs)
         except RuntimeError as error:
             if "opt_ready_stream" not in str(error) and "opt_parent_stream" not in str(error):
                 raise
@@ -53,6 +53,9 @@ class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
             ) from error
         finally:
             internals.set_multithreading(threaded)
+        for target in targets.table.copy().values():  # An optimizer takes long to its first op.
+            target.session.hurry()
+        return result
 
 
 @around

@@ -13,6 +13,7 @@ class Link(ABC):
     description: str
     batch_size = 384  # The most commands in a batch.
     batch_seconds = 0.00005, 0.001  # How long the first batch after a wait may fill, and any batch.
+    sends_cheaply = True  # Whether a message takes microseconds.
     path: list[str] | None = None  # The `sys.path` for the worker, if its machine's is known.
     restart_line: bytes | None = None  # See `bootstrap.restart_line`.
     keeper: dict[str, Any] = {}  # noqa: RUF012 - The options of `worker.host.keeper`, if any.

@@ -14,7 +14,7 @@ from .base import Link
 
 
 class ProcessLink(Link):
-    worker_spin = 0.001
+    worker_spin = 0.003  # Longer than a batch takes to fill.
 
     def __init__(
         self,

@@ -66,6 +66,8 @@ nested_tables = [
 sparse_mm_reduce = private("torch.ops.aten._sparse_mm_reduce_impl.default")
 fused_attention_choice = private("torch._fused_sdp_choice")
 
+_run_engine = private("torch.autograd.graph._engine_run_backward")
+
 is_profiling = private("torch._C._autograd._profiler_enabled")
 enable_recording = private("torch._C._autograd._enable_record_function")
 get_precision = private("torch._C._get_fp32_precision_getter")
@@ -94,6 +96,12 @@ def native_callable(op: Any) -> Callable[..., Any]:
     """An operator without its Python wrapper."""
     found: Callable[..., Any] = op._op
     return found
+
+
+def run_backward(roots: list[Any], seeds: list[Any], keep: bool, wanted: list[Any]) -> Any:
+    """The gradients of `wanted`. With none, they accumulate. The engine checks the seeds itself."""
+    arguments = tuple(roots), tuple(seeds), keep, False, tuple(wanted)
+    return _run_engine(*arguments, allow_unreachable=True, accumulate_grad=not wanted)
 
 
 def makes_sparse_gradient(node: Any) -> bool:

@@ -134,7 +134,9 @@ class Follower:
         self._expected = _read()
         if _SET_BY_TORCH not in changed:
             del self._expected[_SET_BY_TORCH]
+        self._getters = [_ALL[name].get for name in self._expected]
 
     def restore(self) -> None:
         """Undo what a call did to them, since the client predicts results from its own."""
-        _apply(self._expected)
+        if [getter() for getter in self._getters] != list(self._expected.values()):
+            _apply(self._expected)

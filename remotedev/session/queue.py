@@ -158,9 +158,16 @@ class Queue:
 
     def flush(self, last: Op | None = None, blob: Buffer = b"") -> None:
         self._check()
-        self._channel.writing.run(self._send_batch, last, blob)
+        if self.items or last:
+            self._channel.writing.run(self._send_batch, last, blob)
         if self._channel.outbox:
             self._wake.ring()
+
+    def hurry(self) -> None:
+        """The program will queue nothing for a while. This never waits or raises."""
+        is_worth_it = self.squeezer.is_fast and self._channel.link.sends_cheaply
+        if self.items and is_worth_it and self._has_room() and not self._connection.ended:
+            self._channel.writing.run(self._send_batch, None, b"")
 
     def _send_batch(self, last: Op | None, blob: Buffer) -> None:
         batch, leases, ops = self.items[:], [], 1 if last else 0

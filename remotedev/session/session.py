@@ -75,6 +75,7 @@ class Session:
         self.check = self._connection.check  # Raises WorkerLost once it has ended.
         self.submit = self._queue.submit
         self.flush = self._queue.flush
+        self.hurry = self._queue.hurry
         self.pace = self._queue.spill  # Waits if the worker is too far behind, as an op does.
         self.release = self._queue.append  # The callback of this session's leases.
         self.lane = self._queue, self._queue.items  # The compiled core's `submit`.

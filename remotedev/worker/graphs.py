@@ -114,15 +114,16 @@ def backward(
     if op and pairs:  # Accumulating would copy each gradient into the layout of its leaf.
         keep = keep_graph or graph.is_shared
         with torch.autograd.set_multithreading_enabled(False):  # Waking a thread takes longer.
-            found = torch.autograd.grad(roots, graph.leaves, seeds, keep, materialize_grads=True)
-        return list(found)
+            found = internals.run_backward(roots, seeds, keep, graph.leaves)
+        each = zip(found, graph.leaves, strict=True)
+        return [torch.zeros_like(leaf) if gradient is None else gradient for gradient, leaf in each]
     # Not autograd.grad, which reentrant checkpointing refuses.
     earlier = [leaf.grad for leaf in graph.leaves]
     try:
         for leaf in graph.leaves:
             leaf.grad = None
         if pairs:
-            torch.autograd.backward(roots, seeds, retain_graph=keep_graph or graph.is_shared)
+            internals.run_backward(roots, seeds, keep_graph or graph.is_shared, [])
         for leaf, is_expected in zip(graph.leaves, expected, strict=False):
             if is_expected and leaf.grad is None:
                 leaf.grad = torch.zeros_like(leaf)

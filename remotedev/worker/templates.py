@@ -171,11 +171,10 @@ class Runner:
 
         One that the kernel left on the host, such as attention's seed, must stay there.
         """
-        taken = {
-            internals.storage_identity(value.untyped_storage()): [range(sys.maxsize)]
-            for value in flattened(arguments)
-            if isinstance(value, torch.Tensor) and value.layout is torch.strided
-        }
+        given = _storages_of(flattened(arguments))
+        if not self._is_aten and _are_apart([results[each[0]] for each in self.outputs], given):
+            return
+        taken = {identity: [range(sys.maxsize)] for identity in given}
         clean = self._is_aten
         for index, _, _, opaque in self.outputs:
             if (tensor := results[index]) is not None:
@@ -231,6 +230,18 @@ def _autocasting(
     finally:
         torch.set_autocast_enabled(kind, False)
         torch.set_autocast_dtype(kind, earlier)
+
+
+def _storages_of(values: list[Any]) -> set[int]:
+    dense = [x for x in values if isinstance(x, Tensor) and x.layout is torch.strided]
+    return {internals.storage_identity(x.untyped_storage()) for x in dense}
+
+
+def _are_apart(outputs: list[Any], given: set[int]) -> bool:
+    """The usual case of `_on_its_own`, for what must be checked on every call."""
+    if len(_storages_of(outputs) - given) < len(outputs):
+        return False
+    return not any(x.storage_offset() or x.is_conj() or x.is_neg() for x in outputs)
 
 
 def _on_its_own(tensor: Tensor, taken: dict[int, list[range]]) -> Tensor:
