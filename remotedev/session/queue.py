@@ -21,6 +21,8 @@ _UPLOADS_AHEAD = 8  # Chunks.
 _BATCH = int(Kind.BATCH)
 _STRETCH_ON_SLOW_LINKS = 8  # Larger batches compress better.
 _TICK_SECONDS = 0.002
+# Each look takes the GIL, so they are rarer while the program sends this much between two.
+_BUSY_COMMANDS, _BUSY_TICK_SECONDS = 32, 0.008
 _TICKS_BEFORE_REST = 50
 _REST_SECONDS = 0.25
 
@@ -213,17 +215,17 @@ class Queue:
 
     def _send_on_time(self) -> None:
         """Sends what the program left in the queue, so that work starts while the user thinks."""
-        quiet = age = 0
-        seen = -1, -1
+        quiet, seen, tick = 0, (0, -1), _TICK_SECONDS
         while not self._connection.ended:
             if self._channel.outbox:
                 self._write_backlog()
                 continue
-            self._wake.wait(_REST_SECONDS if self._resting else _TICK_SECONDS)
+            self._wake.wait(_REST_SECONDS if self._resting else tick)
             now = self.sent_commands, len(self.items)
-            age = age + 1 if now[1] and now[0] == seen[0] else 0
+            tick = _BUSY_TICK_SECONDS if now[0] - seen[0] > _BUSY_COMMANDS else _TICK_SECONDS
+            is_left = self._resting or perf_counter() > self.flush_by + _TICK_SECONDS
             # Without room the queue is left to fill, which is what makes the program wait.
-            if now[1] and (now == seen or age > 4 or self._resting) and self._has_room():
+            if now[1] and is_left and self._has_room():
                 self._channel.writing.run(self._send_batch, None, b"")
             quiet = quiet + 1 if now == seen else 0
             seen = now

@@ -112,6 +112,7 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
     port.watch_for_interrupts()
     executor = Executor(port, options["name"])
     gc.freeze()  # Each full collection would otherwise walk all of torch.
+    gc.enable()
     try:
         _forward_output(port)
         port.announce(greeting())

@@ -1,5 +1,6 @@
 """Where a worker starts. Torch is imported only after the supervisor has forked."""
 
+import gc
 import sys
 from functools import partial
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ def main(options: dict[str, Any]) -> NoReturn:
 
 
 def _work(options: dict[str, Any], source: int, output: Output) -> None:
+    gc.disable()  # Until `serve` has frozen what the imports make.
     try:
         import torch  # noqa: F401
 
