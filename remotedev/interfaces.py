@@ -7,6 +7,8 @@ import sys
 
 _GET_ADDRESS = 0x8915 if sys.platform == "linux" else 0xC0206921  # SIOCGIFADDR
 
+LOOPBACK = "127.0.0.1"
+
 
 def addresses() -> dict[str, str]:
     """The IPv4 address of each that has one, by name."""

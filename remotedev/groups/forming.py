@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import ConnectError
+from ..interfaces import LOOPBACK
 from ..session.connection import Ticket
 from ..tensors.targets import Target
 from ..wire.messages import DescribeHost, HostStore, JoinGroup, OpenGroup, ProbePeers, Request
@@ -13,7 +14,6 @@ from .seat import Seat
 Exchange = Callable[[dict[int, Any]], dict[int, Any]]
 
 _LONGEST = 20 * 24 * 3600  # The engines count milliseconds in 32 bits.
-_LOOPBACK = "127.0.0.1"
 
 
 def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int, Seat]:
@@ -41,7 +41,7 @@ def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int
     doors = ask_all(lambda rank: OpenGroup(is_local, own[rank].session.heartbeat))
     seats = {rank: Seat(target, tickets[rank]) for rank, target in own.items()}
     for rank, host in hosts.items():
-        doors[rank]["addresses"] = [_LOOPBACK] if is_local else host["addresses"]
+        doors[rank]["addresses"] = [LOOPBACK] if is_local else host["addresses"]
     probes = ask_all(
         lambda rank: ProbePeers(seats[rank].handle, {r: d for r, d in doors.items() if r != rank})
     )

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from .. import internals
 from ..ops.detours import Detour
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from ..protocol.tensors import CHANNELS_LAST
 
 
 def _batch_norm(x: Tensor, *rest: Any) -> Any:
@@ -22,7 +21,7 @@ def _batch_norm(x: Tensor, *rest: Any) -> Any:
         return None
     if not (
         x.is_contiguous()
-        or x.is_contiguous(memory_format=_CHANNELS_LAST.get(x.dim(), torch.contiguous_format))
+        or x.is_contiguous(memory_format=CHANNELS_LAST.get(x.dim(), torch.contiguous_format))
     ):
         return None
     shape = x.shape[1:2]

@@ -23,6 +23,7 @@ Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool, bool]
 
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 TORCH_LAYOUTS = {str(v): v for v in vars(torch).values() if isinstance(v, torch.layout)}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # By number of dimensions.
 
 
 class GradRole(IntEnum):

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from ..protocol.internals import torch_version
 from ..protocol.names import find_op
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from ..protocol.tensors import CHANNELS_LAST
 
 
 def _for_group_norm(tensor: Tensor, x: Tensor) -> Tensor:
-    last = _CHANNELS_LAST.get(x.dim()) if x.is_cpu and tensor.dim() == x.dim() else None
+    last = CHANNELS_LAST.get(x.dim()) if x.is_cpu and tensor.dim() == x.dim() else None
     keeps_last = last and x.is_contiguous(memory_format=last) and not x.is_contiguous()
     return tensor.contiguous(memory_format=last) if last and keeps_last else tensor.contiguous()
 

@@ -16,7 +16,6 @@ from ... import internals
 from ...errors import RemoteError
 from ...graphs import capture
 from ...kernels import attention
-from ...native.choice import require_compiled_core
 from ...tensors import targets
 from .. import device_module, rebinding
 from ..device_module import devices, memory, random, refused, streams
@@ -141,7 +140,6 @@ def _of_submodules() -> dict[str, dict[str, Callable[..., Any]]]:
 
 
 def take_over() -> None:
-    require_compiled_core("torch.cuda")
     changes = [(torch.cuda, name, value) for name, value in _replacements().items()]
     for module, names in _of_submodules().items():
         owner = getattr(sys.modules[module], "m", sys.modules[module])  # Past a PropModule.

@@ -16,7 +16,6 @@ from typing import Any
 
 from ... import interfaces
 
-LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 15.0
 _LEAVING = b"."
 
@@ -39,7 +38,9 @@ class Mesh:
     def __init__(self, is_local: bool, heartbeat: float) -> None:
         self.lost: dict[int, str] = {}  # By rank.
         self._heartbeat = heartbeat
-        self._listener = socket.create_server((LOOPBACK if is_local else "", 0), backlog=1024)
+        self._listener = socket.create_server(
+            (interfaces.LOOPBACK if is_local else "", 0), backlog=1024
+        )
         self._token = secrets.token_hex(8)
         self._accepted: list[socket.socket] = []
         self._dialled: dict[socket.socket, int] = {}
