@@ -71,7 +71,11 @@ def workloads(links, own_device):
         step | each(p.mlp_module) | plain(baselines.mlp_module),
     )
     yield Row("MLP step, compiled", "local", step | each(p.mlp_compiled))
+    traced = {"aot_eager": local(partial(p.mlp_compiled, backend="aot_eager"))["local"]}
+    yield Row("MLP step, compiled on both sides", "aot_eager", traced | each(p.mlp_compiled))
     yield Row("MLP step, replayed", "local", step | each(p.mlp_replayed))
+    seldom = partial(p.mlp_replayed, read_every=50)
+    yield Row("MLP step, replayed, 1 read in 50", "local", step | each(seldom))
     yield Row("MLP step, in dev.run", "local", step | each(p.mlp_whole))
     yield Row("Transformer step", "local", local(p.transformer) | each(p.transformer))
     tokens = local(p.generate_by_ops)

@@ -15,10 +15,16 @@ from .timing import Row, on_its_worker, table
 STEPS_A_RUN = 4
 # These neither upload nor read a value, and their optimizers keep no count on the CPU.
 REPLAYED = "vit_inference_float16", "llama_decoding"
+# What a step does that no queue can hide. It is also timed without that, on both sides.
+UNHIDDEN = {
+    "resnet50_float16_with_uploads": "uploads",
+    "gpt2_bfloat16": "reads",
+    "llama_checkpointed": "reads",
+}
 
 
-def steps(name, device, is_replayed=False):
-    step = STEPS[name](device)
+def steps(name, device, is_replayed=False, **options):
+    step = STEPS[name](device, **options)
     step = programs.replayed(step, device) if is_replayed else step
 
     def run():
@@ -35,13 +41,18 @@ def report(only, rounds):
     remotedev.spawn("null", threads=1, env=environment())
     dev = remotedev.RemoteDevice("null/cuda:0")
 
+    def row(title, name, **options):
+        makers = {"native": partial(on_its_worker, dev, steps, name, **options)}
+        makers["streamed"] = partial(steps, name, dev, **options)
+        if name in REPLAYED and not microseconds:
+            makers["replayed"] = partial(steps, name, dev, is_replayed=True)
+        return Row(title, "native", makers)
+
     def rows():
         for name in filter(lambda name: only in name, list(STEPS)[:10]):
-            makers = {"native": partial(on_its_worker, dev, steps, name)}
-            makers["streamed"] = partial(steps, name, dev)
-            if name in REPLAYED and not microseconds:
-                makers["replayed"] = partial(steps, name, dev, is_replayed=True)
-            yield Row(name.replace("_", " "), "native", makers)
+            yield row(name.replace("_", " "), name)
+            if what := UNHIDDEN.get(name):
+                yield row(f"the same with no {what}", name, **{what: False})
 
     for microseconds in 0, 100:
         print(f"\n{STEPS_A_RUN} steps, with kernels of {microseconds} us:\n")

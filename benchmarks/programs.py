@@ -75,9 +75,9 @@ def mlp_module(device):
     return repeat(Trainer(remotedev.RemoteModule(mlp(), device), mlp_batch(device)).step, MLP_STEPS)
 
 
-def mlp_compiled(device):
+def mlp_compiled(device, backend="remote"):
     model = mlp().to(device)
-    forward = torch.compile(model, backend="remote")
+    forward = torch.compile(model, backend=backend)
     return repeat(Trainer(model, mlp_batch(device), forward=forward).step, MLP_STEPS)
 
 
@@ -97,8 +97,9 @@ def replayed(step, device):
     return run
 
 
-def mlp_replayed(device):
-    return repeat(replayed(Trainer(mlp().to(device), mlp_batch(device)).step, device), MLP_STEPS)
+def mlp_replayed(device, read_every=1):
+    step = replayed(Trainer(mlp().to(device), mlp_batch(device)).step, device)
+    return repeat(step, MLP_STEPS, read_every)
 
 
 def one_step(trainer):

@@ -37,13 +37,15 @@ def tokens(dev, *shape):
     return torch.randint(1000, shape).to(dev)
 
 
-def step_resnet50_float16_with_uploads(dev):
+def step_resnet50_float16_with_uploads(dev, uploads=True):
     from torchvision.models import resnet50
 
     with torch.device(dev):
         model = resnet50().to(memory_format=torch.channels_last)
     images = torch.zeros(16, 3, 224, 224).contiguous(memory_format=torch.channels_last).pin_memory()
     labels = torch.zeros(16, dtype=torch.long).pin_memory()
+    if not uploads:
+        images, labels = images.to(dev), labels.to(dev)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
 
     def loss_of():
@@ -68,16 +70,23 @@ def step_mobilenet_float32(dev):
     )
 
 
-def step_gpt2_bfloat16(dev):
+def causal_mask(dev, length):
+    """Transformers reads a value on every step, unless it is given a whole mask."""
+    return torch.ones(1, 1, length, length, dtype=torch.bool, device=dev).tril()
+
+
+def step_gpt2_bfloat16(dev, reads=True):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     with torch.device(dev):
         model = GPT2LMHeadModel(GPT2Config(n_layer=2, use_cache=False))
-    ids = tokens(dev, 8, 1024)
+    ids, mask = tokens(dev, 8, 1024), None if reads else causal_mask(dev, 1024)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    return training(
-        model, lambda: model(ids, labels=ids).loss, dev, optimizer, torch.bfloat16, clip=True
-    )
+
+    def loss_of():
+        return model(ids, attention_mask=mask, labels=ids).loss
+
+    return training(model, loss_of, dev, optimizer, torch.bfloat16, clip=True)
 
 
 def llama(dev):
@@ -90,13 +99,14 @@ def llama(dev):
         ).bfloat16()
 
 
-def step_llama_checkpointed(dev):
-    model, ids = llama(dev), tokens(dev, 4, 2048)
+def step_llama_checkpointed(dev, reads=True):
+    model, ids, mask = llama(dev), tokens(dev, 4, 2048), None if reads else causal_mask(dev, 2048)
     model.gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW(model.parameters())
-    return training(
-        model, lambda: model(ids, labels=ids, use_cache=False).loss, dev, optimizer, clip=True
-    )
+
+    def loss_of():
+        return model(ids, attention_mask=mask, labels=ids, use_cache=False).loss
+
+    return training(model, loss_of, dev, torch.optim.AdamW(model.parameters()), clip=True)
 
 
 def step_llama_decoding(dev):
