@@ -14,6 +14,7 @@ CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.
 $(VENV)/.ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[test,lint,bench]'
+	$(BIN)/python -m compileall -q remotedev  # For the many processes that tests start.
 	touch $@
 
 $(CUDA_VENV)/.ready: setup.cfg

@@ -22,6 +22,7 @@ def test_quickstart():
     assert "accuracy 100%" in run_command(example("quickstart")).stdout
 
 
+@pytest.mark.slow
 def test_the_two_rpc_scripts_both_exit_cleanly():
     environment = rpc_environment()
     with running(example("rpc_peer"), env=environment) as peer:

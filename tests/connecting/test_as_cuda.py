@@ -97,6 +97,7 @@ def test_a_bad_start_says_why_and_runs_nothing(words, environment, message):
     assert "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_a_script_for_two_gpus(tmp_path):
     code = """
         import copy, io, pickle, remotedev
@@ -243,6 +244,7 @@ def test_children_see_the_devices_and_connect_only_to_use_one(tmp_path):
     run_as_cuda(tmp_path, code, "a/cpu,b/cpu,c/cpu")
 
 
+@pytest.mark.slow
 def test_over_ssh(tmp_path, sshd):
     code = """
         import remotedev

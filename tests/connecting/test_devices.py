@@ -78,6 +78,7 @@ def test_the_device_module(dev):
         assert torch.accelerator.memory_allocated() == torch.remote.memory_allocated(dev)
 
 
+@pytest.mark.slow
 def test_a_worker_closes_and_starts_again():
     with remotedev.spawn("brief") as worker:
         dev = RemoteDevice("brief")
@@ -97,6 +98,7 @@ def test_a_worker_closes_and_starts_again():
         assert new.tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_the_129th_device():
     done = run_script("""
         from remotedev.tensors import targets
@@ -136,6 +138,7 @@ def test_importing_changes_nothing_in_torch():
     run_command([sys.executable, "-c", script])
 
 
+@pytest.mark.slow
 def test_local_code_behaves_as_before():
     run_script("""
         import copy, pickle
@@ -161,6 +164,7 @@ def test_local_code_behaves_as_before():
     """)
 
 
+@pytest.mark.slow
 def test_spawning_from_a_repl():
     lines = 'import os, torch, remotedev\nw = remotedev.spawn("w")\n'
     lines += (

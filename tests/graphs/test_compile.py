@@ -144,6 +144,7 @@ def test_modes_and_options_reach_the_workers_compiler(dev, options, setting):
     assert dev.run(lambda: torch.heard)[setting] is True
 
 
+@pytest.mark.slow
 def test_the_first_compile_of_a_process():
     run_script("""
         import importlib.metadata

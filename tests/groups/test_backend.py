@@ -30,6 +30,7 @@ def outputs_of(ranks):
     return [output.strip() for output, _ in results]
 
 
+@pytest.mark.slow
 def test_collectives_training_and_failures(tmp_path):
     names = "collectives", "training", "failures", "ports", "death"
     with started(tmp_path, ["a", "b", "c"], *names) as ranks:

@@ -10,6 +10,7 @@ SCRIPT = Path(__file__).with_name("call_everything.py")
 
 
 @pytest.mark.timeout(1500)
+@pytest.mark.slow
 def test_every_function_works_or_raises(request, tmp_path):
     step = 1 if request.config.getoption("--full") else 3
     first, called, crashed = 0, 0, []

@@ -72,6 +72,7 @@ def test_sending_a_tensor_to_another_process_names_the_limit(dev):
         multiprocessing.reduction.ForkingPickler.dumps(torch.ones(2, device=dev))
 
 
+@pytest.mark.slow
 def test_hooks_import_no_library_and_stand_aside_where_their_target_has_gone(tmp_path):
     (tmp_path / "safetensors.py").write_text("VERSION = 99")
     script = """

@@ -166,6 +166,7 @@ def test_nothing_in_a_url_becomes_an_option_or_a_command(sshd, url):
         remotedev.connect("far", url, ssh_options=sshd.options)
 
 
+@pytest.mark.slow
 def test_launchers(sshd):
     for launcher in (["env", "MARK=1"], ["ssh", *sshd.options, "testbox", "export MARK=1;"]):
         with remotedev.connect("far", launcher, python=sys.executable, threads=1):
@@ -176,6 +177,7 @@ def test_launchers(sshd):
         remotedev.connect("far", ["no-such-launcher"])
 
 
+@pytest.mark.slow
 def test_doctor(sshd):
     doctor = [sys.executable, "-m", "remotedev", "doctor"]
     report = run_command(
@@ -192,6 +194,7 @@ def test_doctor(sshd):
     assert "Traceback" not in failed.stderr
 
 
+@pytest.mark.slow
 def test_the_doctor_fails_on_a_difference(monkeypatch, capsys):
     run = trials.run
     monkeypatch.setattr(trials, "TRIALS", dict([list(trials.TRIALS.items())[-1]]))

@@ -50,6 +50,7 @@ def test_processes_that_start_together_build_it_once(cache, tmp_path, monkeypatc
     assert (tmp_path / "runs").read_text() == "run\n"
 
 
+@pytest.mark.slow
 def test_with_no_compiler(cache, monkeypatch):
     monkeypatch.setenv("PATH", str(cache))
     monkeypatch.delenv("CXX", raising=False)
@@ -95,6 +96,7 @@ def test_it_can_be_turned_off(monkeypatch):
     ("pretence", "where"),
     [("platform.machine = lambda: 'arm64'", "arm64"), ("torch.__version__ = '2.99.0'", "2.99.0")],
 )
+@pytest.mark.slow
 def test_the_fallback_writes_no_machine_code_where_it_was_not_tested(pretence, where):
     script = f"""
         import platform

@@ -228,6 +228,8 @@ def test_optimizer(dev, limit, info):
         return None, ([optimizer.step(closure) for _ in range(3)], weight)
 
     kinds = [{}, *({name: True} for name in info.supported_impls if name != "differentiable")]
+    if limit and info.optim_cls is torch.optim.LBFGS:  # Its 20 iterations take half a minute.
+        kinds = [kind | {"max_iter": 4} for kind in kinds]
     inputs = [
         each.kwargs | kind for each in info.optim_inputs_func("cpu")[:limit] for kind in kinds
     ]

@@ -59,6 +59,7 @@ def with_short_heartbeat(dev, monkeypatch):
     monkeypatch.setattr(targets.resolve(dev).session._connection, "_heartbeat", 4)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_lost_and_ended(reconnect, monkeypatch):
     dev = reconnect()
     with_short_heartbeat(dev, monkeypatch)
@@ -136,6 +137,7 @@ def test_a_stopped_client_keeps_its_session():
         assert client.communicate(timeout=30)[0] == "[1.0, 1.0]\n"
 
 
+@pytest.mark.slow
 def test_exit_does_not_wait_for_queued_work():
     done = run_script("""
         print(remotedev.spawn("w", threads=1).pid)
@@ -210,6 +212,7 @@ def ssh_options(request, sshd):
             yield shared
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_terminal_spares_ssh(sshd, ssh_options):
     import pty
 
@@ -297,6 +300,7 @@ while data := bytearray(os.read(source, 4096)):
 
 @pytest.mark.parametrize("direction", ["stdin", "stdout"])
 @pytest.mark.parametrize("damage", ["flip", "drop", "cut"])
+@pytest.mark.slow
 def test_a_damaged_stream_ends_the_session(direction, damage):
     launcher = [sys.executable, "-c", DAMAGING_LAUNCHER, direction, damage]
     with remotedev.connect("damaged", launcher, python=sys.executable):

@@ -49,6 +49,7 @@ def run_cell(kernel, code, on_output=lambda: None):
 CONNECT = PRELUDE + 'worker = remotedev.spawn("w"); dev = RemoteDevice("w")'
 
 
+@pytest.mark.slow
 def test_a_notebook_session(kernel):
     assert run_cell(kernel, CONNECT + "; x = torch.ones(2, device=dev)")[0] == "ok"
     assert run_cell(kernel, CONNECT + "; x.tolist()") == ("ok", "[1.0, 1.0]")

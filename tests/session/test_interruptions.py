@@ -56,6 +56,11 @@ def optimizer_step(dev, _):
 ACTIONS = [new_shape, known_op, copies, mixed_precision, recurrent, optimizer_step]
 
 
+@pytest.fixture
+def moments(request):
+    return itertools.count(0, 1 if request.config.getoption("--full") else 3)
+
+
 def thread_state():
     return (
         torch.is_grad_enabled(),
@@ -89,11 +94,11 @@ def signal_at(moment, action, number):
 
 
 @pytest.mark.parametrize("make", ACTIONS)
-def test_ctrl_c_leaves_no_state_behind(dev, make):
+def test_ctrl_c_leaves_no_state_behind(dev, make, moments):
     weights = torch.arange(8.0, device=dev)
     with torch.autocast("remote", torch.bfloat16, enabled=make is mixed_precision):
         before = thread_state()
-        for moment in itertools.count():
+        for moment in moments:
             if not signal_at(moment, make(dev, weights), signal.SIGINT):
                 break
             assert thread_state() == before, moment
@@ -108,7 +113,7 @@ def test_ctrl_c_leaves_no_state_behind(dev, make):
 
 
 @pytest.mark.parametrize("make", ACTIONS)
-def test_a_handler_saves_a_true_checkpoint(dev, make):
+def test_a_handler_saves_a_true_checkpoint(dev, make, moments):
     weights, files = torch.arange(8.0, device=dev) + 100, []
 
     def save(*_):
@@ -117,7 +122,7 @@ def test_a_handler_saves_a_true_checkpoint(dev, make):
 
     earlier = signal.signal(signal.SIGUSR1, save)
     try:
-        for moment in itertools.count():
+        for moment in moments:
             if not signal_at(moment, make(dev, weights), signal.SIGUSR1):
                 break
     finally:

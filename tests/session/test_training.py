@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from remotedev.tensors.storage import session_of
+
 from .. import models
 from ..support import assert_agrees, assert_same, counting, eventually
 
@@ -34,8 +36,9 @@ def test_round_trips_of_a_step(linked, make):
     assert (warm["round_trips"], read["round_trips"]) == (0, 1)
 
 
-def test_adds_travel_in_batches(linked):
+def test_adds_travel_in_batches(linked, monkeypatch):
     x = torch.zeros(16, device=linked) + 1
+    monkeypatch.setattr(session_of(x).link, "batch_seconds", (0.01, 0.1))  # Whatever the load.
     linked.synchronize()
     with counting(linked) as grown:
         for _ in range(1000):
