@@ -80,6 +80,8 @@ def workloads(links, own_device):
     yield Row("Transformer step", "local", local(p.transformer) | each(p.transformer))
     tokens = local(p.generate_by_ops)
     yield Row("distilgpt2, op by op", "local", tokens | each(p.generate_by_ops))
+    again = partial(p.generate_by_ops, new_shapes=False)
+    yield Row("distilgpt2, op by op, shapes seen before", "local", local(again) | each(again))
     yield Row(
         "256 MB up and down",
         "bare pipe",

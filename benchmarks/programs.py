@@ -125,9 +125,9 @@ def language_model():
     return AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL)
 
 
-def generate(model, device):
+def generate(model, device, new_shapes=True):
     # Far enough apart that no length of the cache comes twice either.
-    lengths = itertools.count(5, 33)
+    lengths = itertools.count(5, 33) if new_shapes else itertools.repeat(128)
 
     def run():
         prompt = torch.arange(100, 100 + next(lengths))[None].to(device)
@@ -142,8 +142,8 @@ def generate(model, device):
     return run
 
 
-def generate_by_ops(device):
-    return generate(language_model().to(device), device)
+def generate_by_ops(device, new_shapes=True):
+    return generate(language_model().to(device), device, new_shapes)
 
 
 def generate_in_one_call(device):
