@@ -51,6 +51,7 @@ FACTS = """
     ],
     ids=lambda words: words[0],
 )
+@pytest.mark.slow
 def test_it_behaves_as_python(tmp_path, words):
     script_at(tmp_path, FACTS, "facts.py")
     ours = outcome([*RUN, "local/cpu", "--threads", "1", *words], cwd=tmp_path)

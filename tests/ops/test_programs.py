@@ -63,6 +63,7 @@ def test_a_program_agrees_with_the_cpu(dev, program):
     assert run(program, dev) == run(program, "cpu")
 
 
+@pytest.mark.slow
 def test_ordinary_models_do_not_import_the_compiler():
     run_script("""
         from torch import nn

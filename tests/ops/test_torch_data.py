@@ -64,7 +64,7 @@ def pytest_generate_tests(metafunc):
         cases = {name: case for name, case in cases.items() if not NOTHING_TO_COMPARE.match(name)}
         if metafunc.config.getoption("--worker-python"):
             cases = {name: case for name, case in cases.items() if not NOT_IN_COMMON.match(name)}
-        parametrize_with_slice(metafunc, cases, 16, always=DTYPES_BY_DEVICE)
+        parametrize_with_slice(metafunc, cases, 32, always=DTYPES_BY_DEVICE)
 
 
 def applies(op, dtype, form):

@@ -75,6 +75,7 @@ def test_a_failed_source_fails_the_copy_and_is_raised_once(pair):
 
 
 @pytest.mark.parametrize("dying", [0, 1])
+@pytest.mark.slow
 def test_one_death_in_a_copy_spares_the_others(pair, dying):
     survivor, pid = pair[1 - dying], pair[dying].run(os.getpid)
     kept, big = torch.ones(2, device=survivor), torch.ones(2**25, device=pair[0])

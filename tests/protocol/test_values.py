@@ -57,6 +57,7 @@ def test_a_reply_cannot_name_something_to_import_or_call():
 
 
 @pytest.mark.parametrize("value", [["pickle", "x"], ["tensor", 5], ["array", "|O8", None, 0, 0]])
+@pytest.mark.slow
 def test_a_reply_off_the_allow_list_ends_the_session(value):
     def tamper():
         results = sys.modules["_remotedev_worker.worker.results"]

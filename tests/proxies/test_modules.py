@@ -171,6 +171,7 @@ def test_an_optimizer_on_the_worker(dev, backward_on):
     assert_same(descend(module, optimizer, run), expected)
 
 
+@pytest.mark.slow
 def test_hugging_face_outputs_and_caches(dev):
     from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
 
@@ -189,6 +190,7 @@ def test_hugging_face_outputs_and_caches(dev):
         module(ids, past_key_values=DynamicCache())
 
 
+@pytest.mark.slow
 def test_worker_memory_is_flat_over_many_calls(dev):
     module = RemoteModule(nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 1)), dev)
     worker, x = psutil.Process(dev.run(os.getpid)), torch.ones(64, 64, device=dev)

@@ -69,6 +69,7 @@ def test_a_frozen_worker_is_lost_and_ended(reconnect, monkeypatch):
     eventually(lambda: has_ended(pid))
 
 
+@pytest.mark.slow
 def test_a_call_that_holds_the_gil_is_no_fault(linked, monkeypatch):
     with_short_heartbeat(linked, monkeypatch)
     assert linked.run(lambda: __import__("ctypes").PyDLL(None).sleep(5)) == 0

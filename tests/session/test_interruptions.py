@@ -34,11 +34,9 @@ def copies(dev, weights):
     return lambda: big.to(dev).to(RemoteDevice("other")).cpu()
 
 
-def mixed_precision(dev, weights):
-    def action():
-        F.linear(weights[None], weights[None].detach().requires_grad_()).softmax(0)
-
-    return action
+def mixed_precision(dev, _):
+    x = torch.ones(1, next(_lengths), device=dev)  # A known shape would stay in the core.
+    return lambda: F.linear(x, x.detach().requires_grad_()).softmax(0)
 
 
 def recurrent(dev, _):

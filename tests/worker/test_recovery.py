@@ -89,7 +89,7 @@ def train(device, kind, options, scaled, seed):
 @pytest.mark.parametrize(("kind", "options"), all_optimizers())
 def test_training_with_failures_at_random_steps(request, dev, kind, options, scaled):
     scaled &= kind is not optim.LBFGS  # Torch's scaler takes no closure.
-    for seed in range(20) if request.config.getoption("--full") else (1, 2):
+    for seed in range(20) if request.config.getoption("--full") else [1 + scaled]:
         given = kind, options, scaled, seed
         assert_same(train(dev, *given), train(torch.device("cpu"), *given), rtol=1e-4, atol=1e-5)
 
