@@ -225,7 +225,7 @@ class Executor:
         failures = self._failures
         try:
             answer = None if failures.pending else self.handlers[m.Call](call)
-            if answer and answer[0] != foreseen and to_json(answer[0]) != to_json(foreseen):
+            if answer and to_json(answer[0]) != to_json(foreseen):
                 raise RuntimeError(
                     "a RemoteModule's results changed their form, although its arguments had not. "
                     "Call it as dev.run(module, ...), which waits each time."

@@ -157,7 +157,7 @@ class Results(Encoder):
             tensor.storage_offset(),
             str(tensor.dtype),
             list(tensor.shape),
-            list(tensor.stride()),
+            tensor.stride(),
             tensor.is_conj(),
             tensor.is_neg(),
         ]

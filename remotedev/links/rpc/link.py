@@ -87,6 +87,7 @@ class RpcLink(Link):
     The relay holds the newest call until it has something to say. An empty call is a poll.
     """
 
+    # A call costs most of a millisecond.
     batch_size, batch_seconds, sends_cheaply = 768, (0.001, 0.008), False
     worker_spin = 0.0  # It would take a core from RPC's own threads.
 
