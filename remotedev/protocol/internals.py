@@ -1,10 +1,9 @@
 """The private names of torch that both ends use. The client's own are in `remotedev.internals`."""
 
-import contextlib
 import importlib
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -121,22 +120,6 @@ def pack_for_cudnn(weights: list[torch.Tensor], mode: str, *shape: Any) -> None:
         code = importlib.import_module("torch.backends.cudnn.rnn").get_cudnn_mode(mode)
         per_layer, input_size, *rest = shape
         private("torch._cudnn_rnn_flatten_weight")(weights, per_layer, input_size, code, *rest)
-
-
-@contextlib.contextmanager
-def noting_ops() -> Iterator[set[str]]:
-    """Afterwards the set has the ops that ran. Unlike a dispatch mode, this changes no choice."""
-    names: set[str] = set()
-    kinds = torch._C._profiler.ProfilerState.CPU, *[False] * 5
-    config = private("torch._C._profiler.ProfilerConfig")(
-        *kinds, torch._C._profiler._ExperimentalConfig()
-    )
-    torch._C._autograd._enable_profiler_legacy(config)
-    try:
-        yield names
-    finally:
-        threads = torch._C._autograd._disable_profiler_legacy()
-        names.update(event.name() for events in threads for event in events)
 
 
 def gloo_group(store: Any, rank: int, size: int, address: str, to_meet: Any, timeout: Any) -> Any:

@@ -17,8 +17,7 @@ from ..session import reports
 from ..session.connection import Ticket
 from ..tensors.replies import Reply
 from ..tensors.targets import TYPE, Target
-from ..wire.messages import Call, CallResults
-from . import foresight
+from ..wire.calls import Call, CallResults
 from .pickling import Packer, Proxies
 
 
@@ -62,8 +61,6 @@ def call(
 class Started(NamedTuple):
     packer: Packer
     ticket: Ticket
-    request: Call
-    signature: Any
 
 
 def start(
@@ -97,22 +94,14 @@ def start(
         keep_result=keep_result,
     )
     settings.follow_all()
-    signature = None if kind is not Call else foresight.prepare(session, request, packer.mirrors)
-    ticket = session.request(request)
-    if request.foreseen:
-        ticket.error, ticket.value, ticket.blob = None, request.foreseen, b""
-    return Started(packer, ticket, request, signature)
+    return Started(packer, session.request(request))
 
 
 def finish(started: Started, *, counted: bool = True) -> Any:
-    packer, ticket, request, signature = started
+    packer, ticket = started
     session = packer.target.session
     try:
-        if request.foreseen:
-            session.flush()
-            session.pace()
-        else:
-            session.wait(ticket, counted=counted)
+        session.wait(ticket, counted=counted)
     except BaseException:
         for mirror in packer.mirrors:
             mirror.distrust_worker()
@@ -120,8 +109,6 @@ def finish(started: Started, *, counted: bool = True) -> Any:
     reply = CallReply(packer, ticket)
     result = reply.read()
     reply.bring_back_changes()
-    if request.is_watched:
-        foresight.learn(session, signature, reply.message)
     return result
 
 

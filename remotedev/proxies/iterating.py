@@ -7,7 +7,7 @@ from typing import Any
 from ..protocol.internals import tree_leaves
 from ..protocol.tensors import tensors_in
 from ..tensors.targets import Target
-from ..wire.messages import CallAhead
+from ..wire.calls import CallAhead
 from . import calls
 from .modules import PROXIES
 from .pickling import Packer

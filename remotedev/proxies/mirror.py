@@ -31,7 +31,6 @@ class Mirror:
         self._nodes: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._order: list[int] = []
         self._sent: Any = None
-        self.version = object()  # Replaced whenever the worker's state is.
 
     def node(self, number: int) -> Any:
         node = self._nodes.get(number)
@@ -122,5 +121,5 @@ class Mirror:
         state, sent = (nodes, located), self._sent
         if state == sent:
             return self.handle, None, gradients
-        self._sent, self.version = state, object()
+        self._sent = state
         return self.handle, state, gradients

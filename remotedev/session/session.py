@@ -11,12 +11,12 @@ from ..doorbell import Doorbell
 from ..errors import RemoteError
 from ..links.base import Link
 from ..protocol.values import Decoder
+from ..wire.calls import Call
 from ..wire.frames import BadFrame
 from ..wire.messages import (
     Acknowledge,
     Assess,
     Begin,
-    Call,
     Check,
     Damage,
     Echo,

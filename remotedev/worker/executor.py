@@ -15,7 +15,8 @@ from ..protocol import settings, trials
 from ..protocol.templates import Template
 from ..protocol.values import Encoder, describe_error
 from ..wire import messages as m
-from ..wire.frames import Frame, to_json
+from ..wire.calls import Call, CallAhead
+from ..wire.frames import Frame
 from ..wire.importer import SourceImporter
 from . import devices, functions
 from .captures import Capture
@@ -28,7 +29,7 @@ from .groups import member
 from .groups.collectives import Collectives
 from .port import Port
 from .python.calls import Calls
-from .results import Unmade, run_and_describe
+from .results import run_and_describe
 from .store import Store
 from .templates import Runner
 
@@ -97,8 +98,8 @@ class Executor:
             m.JoinGroup: _plain(lambda r: table[r.group].join(r)),
             m.Echo: _plain(lambda _: None),
             m.ListCache: _plain(cache.open),
-            m.Call: calls.run,
-            m.CallAhead: calls.run,
+            Call: calls.run,
+            CallAhead: calls.run,
         }
 
     def close(self) -> None:
@@ -214,27 +215,10 @@ class Executor:
 
     def _reply_to(self, request: m.Request[Any]) -> None:
         handler = self.handlers[type(request)]
-        if isinstance(request, m.Call) and request.foreseen:
-            return self._run_foreseen(request, request.foreseen)
         answer = self._answer_now if request.ignores_errors else self._answer
         answer(request.ticket, type(request).__name__, handler, request)
-        if isinstance(request, m.Call):
+        if isinstance(request, Call):
             self._settings.restore()
-
-    def _run_foreseen(self, call: m.Call, foreseen: m.CallResults) -> None:
-        failures = self._failures
-        try:
-            answer = None if failures.pending else self.handlers[m.Call](call)
-            if answer and to_json(answer[0]) != to_json(foreseen):
-                raise RuntimeError(
-                    "a RemoteModule's results changed their form, although its arguments had not. "
-                    "Call it as dev.run(module, ...), which waits each time."
-                )
-        except Exception as error:
-            self._fail(error, "Call", None)
-        self._settings.restore()
-        if failures.pending:
-            self._store.table[call.ticket] = Unmade(failures, foreseen["storages"])
 
     def _answer(self, ticket: int, op: Any, action: Callable[..., Any], *arguments: Any) -> None:
         """Reply with the action's (value, blob), unless an earlier error has to come first."""

@@ -12,7 +12,6 @@ from ..protocol import internals
 from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, is_wrapper, layout_of
 from ..protocol.values import Encoder, NotPlain, class_name
 from ..wire import messages
-from .failures import Effects, Failures
 from .store import Store
 from .templates import Runner, flattened
 
@@ -161,20 +160,6 @@ class Results(Encoder):
             tensor.is_conj(),
             tensor.is_neg(),
         ]
-
-
-class Unmade:
-    """In place of the `Results` of a call that the client did not wait for, and that failed."""
-
-    def __init__(self, failures: Failures, storages: list[Any]) -> None:
-        self._failures, self._cause, self._storages = failures, failures.pending[0], storages
-
-    def bind(self, storages: list[tuple[int, int]], _: Any) -> None:
-        for index, handle in storages:
-            _, nbytes, device = self._storages[index]
-            layout = torch.uint8, (nbytes,), (1,), False, False
-            effects = Effects([], [], [], [(handle, layout)], torch.device(device))
-            self._failures.skip(effects, self._cause)
 
 
 def run_and_describe(store: Store, runner: Runner, command: messages.Op) -> tuple[Any, ...]:

@@ -207,38 +207,6 @@ def test_worker_memory_is_flat_over_many_calls(dev):
     assert resident_after(2000) - before < 10e6
 
 
-class Plain(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net, self.table = tied_net(), nn.Embedding(3, 6)
-
-    def forward(self, x, ids):
-        parts = [self.net(x)]
-        parts.append(self.table(ids))
-        return {"sum": sum(parts), "first": parts[0][:, : x.size(1) // 2]}
-
-
-def test_a_known_signature_does_not_wait_and_its_errors_are_late(dev):
-    local, x, ids = Plain(), torch.randn(4, 6), torch.tensor([0, 1, 2, 1])
-    remote, there = RemoteModule(local, dev), (x.to(dev), ids.to(dev))
-    results = []
-    for model, arguments in (local, (x, ids)), (remote, there):
-        torch.manual_seed(0)
-        for _ in range(5):
-            with counting(dev) as grown:
-                outputs = model(*arguments)
-                outputs["sum"].square().sum().backward()
-        assert grown["round_trips"] == 0
-        results.append((outputs, [p.grad for p in model.parameters()], dict(model.state_dict())))
-    assert_same(*results, rtol=1e-4, atol=1e-4)
-    failed = remote(there[0], there[1] + 7)["sum"]
-    for _ in range(2):
-        with pytest.raises(IndexError):
-            failed.cpu()
-    local.load_state_dict(remote.state_dict())
-    assert_same(remote.eval()(*there), local.eval()(x, ids), rtol=1e-4, atol=1e-4)
-
-
 class Shifty(nn.Module):
     def __init__(self, how):
         super().__init__()
@@ -269,7 +237,7 @@ class Shifty(nn.Module):
 
 
 @pytest.mark.parametrize("how", [name for name in vars(Shifty) if name.startswith("by_")])
-def test_a_shape_that_the_signature_does_not_decide_is_never_foreseen(dev, how):
+def test_a_forward_may_choose_its_shapes_in_any_way(dev, how):
     local, remote = Shifty(how), RemoteModule(Shifty(how), dev)
     for step in range(9):
         x = (torch.arange(8) < max(step, 4)).float()

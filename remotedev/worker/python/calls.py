@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...wire.messages import Call, CallResults, KeptGraph
+from ...wire.calls import Call, CallResults, KeptGraph
 from .. import graphs
 from ..devices import Devices
 from ..failures import Failures
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
-from . import iterables, purity
+from . import iterables
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
 from .unpickling import Unpickler, Watch, missing_package
@@ -95,9 +95,7 @@ class Calls:
                 values.append(tensor)
         before = [mirror.fingerprint() for mirror in mirrors]
         try:
-            value, changed, is_pure = self._port.interruptibly(
-                ticket, lambda: self._invoke(call, values)
-            )
+            value, changed = self._port.interruptibly(ticket, lambda: self._invoke(call, values))
         finally:
             _restore_thread_state()
         results = store.table[ticket] = _CallResults(store, values, mirrors)
@@ -122,7 +120,6 @@ class Calls:
             "modules": modules,
             "graph": graph,
             "cut_off": cut_off,
-            "is_pure": is_pure,
         }
         return reply, results.blob
 
@@ -146,7 +143,7 @@ class Calls:
                 return store.table[handle]
         raise ValueError(f"unknown attachment {kind!r}")
 
-    def _invoke(self, call: Call, values: list[Any]) -> tuple[Any, list[Any], bool]:
+    def _invoke(self, call: Call, values: list[Any]) -> tuple[Any, list[Any]]:
         try:
             if isinstance(call.function, str):
                 function = _FUNCTIONS[call.function]
@@ -163,11 +160,8 @@ class Calls:
             torch.autocast(kind, call.autocast) if call.autocast else _AS_IT_IS,
         ):
             torch.set_grad_enabled(call.grad_enabled)
-            if call.is_watched:
-                value, is_pure = purity.watched(lambda: function(*args, **kwargs))
-            else:
-                value, is_pure = function(*args, **kwargs), False
-        return value, watch.changed(), is_pure
+            value = function(*args, **kwargs)
+        return value, watch.changed()
 
 
 def _restore_thread_state() -> None:
