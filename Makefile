@@ -4,7 +4,7 @@ VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist worksteal
-CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/worker/test_errors.py \
+CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/recovery/test_errors.py \
 	tests/ops/test_programs.py tests/session/test_interruptions.py tests/test_saved.py
 CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.cpp)
 

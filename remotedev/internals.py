@@ -35,6 +35,7 @@ has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
 ops_with_kernel = private("torch._C._dispatch_get_registrations_for_dispatch_key")
 find_schema = private("torch._C._get_schema")
 takes_numbers_as_tensors = private("torch._C._should_allow_numbers_as_tensors")
+keys_after = private("torch._C._dispatch_keyset_full_after")
 keys_of = private("torch._C._dispatch_keys")
 transforms_active = private("torch._C._are_functorch_transforms_active")
 keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
@@ -210,3 +211,28 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
 
 # Patches leave these modules alone. Pickles find native classes in the first.
 HOLDING_ORIGINALS = private("torch._C"), sys.modules[__name__]
+
+
+def subclasses_of(base: type) -> list[Any]:
+    """At any depth, and itself."""
+    found: list[Any] = [base]
+    for kind in found:
+        found += [child for child in type.__subclasses__(kind) if child not in found]
+    return found
+
+
+def is_being_built(scheduler: Any) -> bool:
+    """A scheduler's constructor takes its first step."""
+    return bool(getattr(scheduler, "_is_initial", False))
+
+
+def schedulers_in(scheduler: Any) -> list[Any]:
+    inner = vars(scheduler).get("_schedulers", ())
+    return [scheduler, *(found for each in inner for found in schedulers_in(each))]
+
+
+def was_seeded() -> bool:
+    """Whether `torch.manual_seed` has been called, which also leaves its seed with CUDA."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.initial_seed() == torch.initial_seed()
+    return private("torch.cuda._lazy_seed_tracker").manual_seed_all_cb is not None

@@ -14,7 +14,6 @@ import torch
 
 from ..errors import ConnectError, RemoteError
 from ..install.registration import register
-from ..kernels.optimizers import drop_failed_gradients
 from ..links import bootstrap, ssh
 from ..links.base import Link
 from ..links.process import ProcessLink
@@ -22,6 +21,7 @@ from ..links.resuming import ResumingLink
 from ..links.rpc import link as rpc
 from ..ops import settings
 from ..protocol.internals import torch_version, torch_version_problem
+from ..recovery import raising
 from ..session.session import Session
 from ..tensors import targets
 from ..wire.sequencing import FAREWELL
@@ -60,8 +60,15 @@ class Worker:
         return list(self._session.facts.devices)
 
     def close(self) -> None:
-        """End the worker, and with it its tensors. Closing again does nothing."""
-        self._session.close(
+        """End the worker, and with it its tensors. Closing again does nothing.
+
+        It raises a late error that no thread has raised.
+        """
+        if error := self._end():
+            raise error
+
+    def _end(self) -> Exception | None:
+        return self._session.close(
             f"worker {self.name!r} was closed, and its tensors are gone. Copy results to the CPU "
             "before closing a worker, and start it again to make new ones."
         )
@@ -69,8 +76,11 @@ class Worker:
     def __enter__(self) -> "Worker":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif error := self._end():  # It must not hide the block's own.
+            raising.report_unraised(error, fails_program=False)
 
     def __repr__(self) -> str:
         state = ", ended" if self._session.ended else ""
@@ -199,7 +209,7 @@ def _open(
             heartbeat=heartbeat,
             cache=cache,
             on_end=targets.announce_devices,
-            on_late_error=drop_failed_gradients,
+            recover=raising.recover,
         )
         _warn_of_versions(session)
         _take_over_devices(session)
@@ -281,15 +291,19 @@ def session_for(spec: specs.Spec) -> Session:
 
 
 def _close_rpc_workers() -> None:
-    for worker in list(_workers.values()):
-        if worker._origin == ("rpc",):
-            worker.close()
+    _close_for_good([worker for worker in _workers.values() if worker._origin == ("rpc",)])
 
 
 @atexit.register
 def _close_all() -> None:
-    for worker in list(_workers.values()):
-        worker.close()
+    _close_for_good(list(_workers.values()))
+
+
+def _close_for_good(workers: list[Worker]) -> None:
+    """Where no line of the program's could catch an error."""
+    for worker in workers:
+        if error := worker._end():
+            raising.report_unraised(error, fails_program=True)
 
 
 def _after_fork() -> None:

@@ -22,7 +22,7 @@ def graph_pool_handle() -> tuple[int, int]:
 
 
 def is_current_stream_capturing() -> bool:
-    return any(session.is_capturing for session in targets.open_sessions())
+    return any(session.thread().is_capturing for session in targets.open_sessions())
 
 
 class Graph:
@@ -35,7 +35,7 @@ class Graph:
         self._pool = graph_pool_handle()
 
     def capture_begin(self, pool: Any = None, *_: Any, **__: Any) -> None:
-        """It captures the work of the current device's worker, and of no other."""
+        """It captures this thread's work on the current device's worker, and no other."""
         if self._ticket:
             raise RemoteError(
                 "this graph has been captured already. Call reset(), or make another."
@@ -50,18 +50,19 @@ class Graph:
         )
         session.synchronize()  # An earlier error is not the capture's.
         self._ticket = session.request(request)
-        self._elsewhere = {s: s.stats()["ops"] for s in targets.open_sessions() if s is not session}
-        session.is_capturing = True
+        others = (other for other in targets.open_sessions() if other is not session)
+        self._elsewhere = {other: other.ops(other.thread()) for other in others}
+        session.thread().is_capturing = True
 
     def capture_end(self) -> None:
         if not self._ticket or self._is_whole:
             raise RemoteError("capture_end() needs an earlier capture_begin()")
         ticket, self._ticket = self._ticket, None
         session = self._target.session
-        session.is_capturing = False
+        session.thread().is_capturing = False
         session.ask(EndCapture())
         for other, ops in self._elsewhere.items():
-            if other.stats()["ops"] != ops:
+            if other.ops(other.thread()) != ops:
                 raise RemoteError(
                     f"the capture was on {self._target}, so the ops on worker {other.name!r} ran "
                     "and were not captured. Make their device the current one first."

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from ..kernels import optimizers, saving
+from ..kernels import peer_copies, saving
 from ..native import fallback
 from ..native.base import TYPE
 from ..native.choice import core, is_compiled
 from ..protocol.internals import OLDEST_TORCH, torch_version
+from ..recovery import assignments, optimizers
 from . import device_module, distributed, rebinding, replacements
 from .cuda import foreign
-from .libraries import lightning, peft, safetensors, transformers
+from .libraries import lightning, peft, safetensors, transformers, ultralytics
 
 
 class Patch(NamedTuple):
@@ -66,9 +67,14 @@ PATCHES = [
         replacements.move_module,
     ),
     Patch(
-        "torch.nn:Module.load_state_dict torch.serialization:load",
-        "what they upload is weights, for the worker's cache",
-        replacements.load_weights,
+        "torch.nn:Module.load_state_dict",
+        "what it uploads is weights, for the worker's cache",
+        replacements.load_state,
+    ),
+    Patch(
+        "torch.serialization:load",
+        "the worker's cache may have what it uploads",
+        replacements.load_file,
     ),
     Patch(
         "transformers.modeling_utils:PreTrainedModel.from_pretrained",
@@ -78,7 +84,7 @@ PATCHES = [
     Patch(
         "torch.optim:Optimizer.load_state_dict",
         "counts that were loaded onto the device would be read on every step",
-        optimizers.keep_counts_here,
+        replacements.keep_counts_here,
     ),
     Patch(
         "torch.nn:RNNBase.flatten_parameters",
@@ -87,8 +93,13 @@ PATCHES = [
     ),
     Patch(
         "torch.serialization:save",
-        "a late error must not cost the earlier file",
-        saving.checked,
+        "a late error or a lost worker must not cost the earlier file",
+        saving.atomically,
+    ),
+    Patch(
+        "torch.serialization:location_tag",
+        "saving asks for all of its storages at once",
+        saving.note_storages,
     ),
     Patch(
         "torch:UntypedStorage.cpu",
@@ -111,17 +122,31 @@ PATCHES = [
         replacements.swap_bytes,
     ),
     Patch(
-        "torch.optim:Optimizer.profile_hook_step", "a step is a transaction", optimizers.guard_steps
+        "torch.optim:Optimizer.profile_hook_step",
+        "a step may have to be undone after a late error",
+        partial(optimizers.guard_steps, peer_copies.spread_errors),
     ),
     Patch(
-        "torch.optim.lr_scheduler:LRScheduler.__new__",
-        "a scheduler is undone with its optimizer's step",
-        optimizers.note_schedulers,
+        "torch.optim.lr_scheduler:LRScheduler.__init_subclass__",
+        "a scheduler's step may have to be undone after a late error",
+        optimizers.guard_schedulers,
+    ),
+    Patch(
+        "torch:Tensor.__setattr__",
+        "an assignment to .grad or .data may have to be undone after a late error",
+        assignments.watch_setattr,
+    ),
+    Patch("torch:Tensor.__delattr__", "so may deleting .grad", assignments.watch_delattr),
+    Patch("gc:freeze", "it hides the parameters that recovery looks for", assignments.watch_freeze),
+    Patch(
+        "torch.utils:swap_tensors",
+        "it refuses a tensor to which recovery has a weak reference",
+        assignments.untrack_swapped,
     ),
     Patch(
         "torch.amp:GradScaler._lazy_init_scale_growth_tracker torch.amp:GradScaler.unscale_ "
         "torch.amp:GradScaler.step torch.amp:GradScaler.update",
-        "each is a transaction",
+        "each may have to be undone after a late error",
         optimizers.guard_scaler,
     ),
     _ForRemote(
@@ -200,6 +225,11 @@ PATCHES = [
         "torch.nn.attention.flex_attention:_validate_device",
         "it has a list of device types",
         replacements.validate_flex_device,
+    ),
+    Patch(
+        "ultralytics.utils.nms:non_max_suppression",
+        "its time limit would count the link's round trips, and drop detections",
+        ultralytics.without_time_limit,
     ),
     Patch(
         "transformers.integrations.hub_kernels:kernelize",

@@ -15,11 +15,12 @@ from ..internals import has_kernel
 from ..kernels import attention, autocast, composites, copies, custom_ops, memory
 from ..native.base import TYPE
 from ..native.choice import compiled, core, require_compiled_core
-from ..ops import births, detours, dispatch, settings, tables
+from ..ops import detours, dispatch, settings, tables
 from ..protocol.internals import torch_version_problem
 from ..protocol.names import OpName
+from ..recovery import partial_writes
 from ..session.interrupts import uninterrupted
-from ..tensors import sparse
+from ..tensors import sparse, targets
 from . import device_module, patches, services
 from .cuda import foreign
 from .cuda import module as cuda_module
@@ -71,9 +72,11 @@ def register(*, as_cuda: bool = False) -> None:
 def _register() -> None:
     global _registered
     _registered = True
+    if internals.was_seeded():
+        targets.seeds[None] = torch.initial_seed()
     core().install(device_module, services)
     if native := compiled():
-        native.connect_fast_path(settings.follow_for_core, births.sites)
+        native.connect_fast_path(settings.follow_for_core, partial_writes.sites)
     _register_dense()
     _register_composites()
     _register_containers()

@@ -11,12 +11,14 @@ import wrapt
 from .. import internals
 from ..errors import RemoteError
 from ..graphs import compile
-from ..kernels import autocast, composites, custom_ops, transfers
+from ..kernels import autocast, composites, custom_ops, transfers, weight_cache
 from ..links.rpc import link as rpc
 from ..native.base import is_remote
 from ..native.choice import is_compiled
 from ..ops import settings
+from ..recovery import assignments
 from ..tensors import targets
+from ..tensors.storage import session_of
 from ..tensors.targets import TYPE
 from .device_module import devices
 from .device_module.asking import query
@@ -39,10 +41,16 @@ def around(wrapper: Callable[..., Any]) -> Replace:
 
 class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        threaded = internals.is_multithreading()
+        threaded, sessions = internals.is_multithreading(), targets.open_sessions()
+        accumulates = kwargs.get("accumulate_grad")
+        if accumulates and args[3:4] == (True,):  # With create_graph, it replaces each `.grad`.
+            for session in sessions:
+                if session.has_unconfirmed_work and not session.thread().is_capturing:
+                    session.synchronize()
         try:
             internals.set_multithreading(False)
-            result = self.__wrapped__.run_backward(*args, **kwargs)
+            run = functools.partial(self.__wrapped__.run_backward, *args, **kwargs)
+            result = assignments.during_backward(sessions if accumulates else [], run)
         except RuntimeError as error:
             if "opt_ready_stream" not in str(error) and "opt_parent_stream" not in str(error):
                 raise
@@ -53,8 +61,8 @@ class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
             ) from error
         finally:
             internals.set_multithreading(threaded)
-        for target in targets.table.copy().values():  # An optimizer takes long to its first op.
-            target.session.hurry()
+        for session in sessions:  # An optimizer takes long to its first op.
+            session.hurry()
         return result
 
 
@@ -83,19 +91,36 @@ def format_values(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 def move_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return original(module, *args, **kwargs)
-    return transfers.moving_module(module, functools.partial(original, module, *args, **kwargs))
+    action = functools.partial(original, module, *args, **kwargs)
+    return transfers.moving_module(module, functools.partial(assignments.moving, module, action))
 
 
 @around
-def load_weights(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return transfers.as_weights(functools.partial(original, *args, **kwargs))
+def load_file(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    loaded = weight_cache.during(weight_cache.Load(), functools.partial(original, *args, **kwargs))
+    for module in dict.values(loaded) if isinstance(loaded, dict) else [loaded]:
+        if isinstance(module, torch.nn.Module):
+            tensors = (*module.parameters(), *module.buffers())
+            weight_cache.keep_loaded(weight_cache.ModuleLoad(module), tensors)
+    return loaded
+
+
+@around
+def load_state(original: Any, module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    load = weight_cache.ModuleLoad(module)
+    keys = weight_cache.during(load, lambda: original(module, state_dict, *args, **kwargs))
+    if isinstance(state_dict, dict):  # Another mapping may read its values anew.
+        unused = set(keys.unexpected_keys)
+        used = (value for key, value in dict.items(state_dict) if key not in unused)
+        weight_cache.keep_loaded(load, used)
+    return keys
 
 
 def load_pretrained(original: Any) -> Any:
     @around
     def load(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         action = functools.partial(function, *args, **kwargs)
-        return transfers.as_weights(action, in_any_thread=True)  # It uploads from a pool.
+        return weight_cache.during(weight_cache.PretrainedLoad(), action)
 
     return classmethod(load(original.__func__))
 
@@ -257,3 +282,26 @@ def autocast_exit(original: Any) -> Any:
         return original(self, *details)
 
     return __exit__
+
+
+def keep_counts_here(load: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load)
+    def load_state_dict(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        load(optimizer, *args, **kwargs)
+        is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
+        if not is_stock or isinstance(optimizer, torch.optim.ASGD):  # Those may want them there.
+            return
+        places = [
+            (state, name)
+            for group in optimizer.param_groups
+            if not any(map(group.get, ("capturable", "fused", "differentiable")))
+            for state in filter(None, map(optimizer.state.get, group["params"]))
+            for name in ("step", "mu_product")
+            if isinstance(state.get(name), torch.Tensor) and session_of(state[name])
+        ]
+        counts = [state[name] for state, name in places]
+        here = transfers.expecting(counts, lambda: [count.cpu() for count in counts])
+        for (state, name), count in zip(places, here, strict=True):
+            state[name] = count
+
+    return load_state_dict

@@ -24,7 +24,7 @@ from ..tensors.targets import TYPE
 from . import custom_ops
 
 _KEY = internals.Key.AutocastPrivateUse1
-_OUR_KEY = internals.KeySet(_KEY)
+_OUR_KEY, _LATER_KEYS = internals.KeySet(_KEY), internals.keys_after(_KEY)
 
 
 class _Policy(NamedTuple):
@@ -136,7 +136,7 @@ def kernel_for(name: str) -> Callable[..., Any]:
         if kind not in kinds:  # Autocast stays on for the ops that this one is made of.
             if native and native.teach_casts(name, []):
                 return internals.call_kernel(find_op(name), _KEY, *args, **kwargs)
-            return find_op(name).redispatch(keys.remove(_KEY), *args, **kwargs)
+            return find_op(name).redispatch(keys & _LATER_KEYS, *args, **kwargs)
         dtype = torch.get_autocast_dtype(TYPE.name)
         key = name, kind, dtype, *map(type, args), *kwargs, *devices, *[t.dtype for t in tensors]
         policy = _policies.get(key)

@@ -1,6 +1,10 @@
 """`fetch`: values on their way to the CPU, while the program goes on."""
 
+import copy
+import gc
 import os
+import types
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -8,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..protocol.internals import tree_map
 from ..protocol.tensors import assemble, disassemble, has_parts, layout_of, packed
 from ..tensors.storage import session_of
 from . import transfers
+
+_CODE = type, types.ModuleType, types.FunctionType, types.MethodType, types.GeneratorType
+_CONTAINERS = list, dict, set
 
 
 class _Collector:
@@ -25,23 +31,49 @@ _collector = _Collector()
 os.register_at_fork(after_in_child=_collector.__init__)  # type: ignore[misc]
 
 
-def _start(value: Any) -> Callable[[], Any]:
-    if not isinstance(value, Tensor):
-        return lambda: value
-    if session_of(value) is None:
-        copy = value.detach().to("cpu", copy=True)
-        return lambda: copy
-    if has_parts(value):
-        form, parts = disassemble(value)
-        started = list(map(_start, parts))
-        return lambda: assemble(form, [finish() for finish in started])
-    dtype, shape, strides = packed(layout_of(value))[:3]
+def _start(tensor: Tensor, downloads: list[Callable[[], object]]) -> Tensor:
+    """A CPU tensor, which has its values once the `downloads` have been called."""
+    if session_of(tensor) is None:
+        return tensor.detach().to("cpu", copy=True)
+    if has_parts(tensor):
+        form, parts = disassemble(tensor)
+        return assemble(form, [_start(part, downloads) for part in parts])
+    dtype, shape, strides = packed(layout_of(tensor))[:3]
     with torch.inference_mode(False):  # The collecting thread could not write to such a tensor.
         local = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    return transfers.start_download(local, value)
+    downloads.append(transfers.start_download(local, tensor))
+    return local
+
+
+def _search(value: Any) -> tuple[list[Tensor], dict[int, Any]]:
+    """The tensors in `value`, and by id the objects in it that need no copy."""
+    found, holders, unvisited = {id(value): value}, defaultdict(list), [value]
+    while unvisited:
+        item = unvisited.pop()
+        is_proxy = str(type(item).__module__).startswith("remotedev.")
+        if not (is_proxy or isinstance(item, (Tensor, *_CODE))):
+            for inner in gc.get_referents(item):
+                holders[id(inner)].append(id(item))
+                if id(inner) not in found:
+                    found[id(inner)] = inner
+                    unvisited.append(inner)
+    tensors = [item for item in found.values() if issubclass(type(item), Tensor)]
+    leading = list(map(id, tensors))
+    while leading:
+        found.pop(key := leading.pop(), None)
+        leading += holders.pop(key, ())
+    return tensors, {key: item for key, item in found.items() if type(item) not in _CONTAINERS}
 
 
 def fetch(value: Any) -> "Future[Any]":
     """A future of `value` with CPU copies of its tensors, as they are now. It does not wait."""
-    started = tree_map(_start, value)
-    return _collector.pool.submit(tree_map, lambda finish: finish(), started)
+    downloads: list[Callable[[], object]] = []
+    tensors, memo = _search(value)
+    result = copy.deepcopy(value, memo | {id(x): _start(x, downloads) for x in tensors})
+
+    def finish() -> Any:
+        for download in downloads:
+            download()
+        return result
+
+    return _collector.pool.submit(finish)

@@ -3,11 +3,13 @@
 import itertools
 import threading
 
+import torch
 from torch import Tensor
 
 from ..protocol.tensors import layout_of
 from ..session.interrupts import uninterrupted
 from ..tensors.storage import address_of, owner_of
+from ..tensors.targets import Target
 from ..wire.messages import Receive, Send
 
 next_copy = itertools.count().__next__
@@ -15,7 +17,7 @@ next_copy = itertools.count().__next__
 order = threading.RLock()
 
 
-def copy(destination: Tensor, source: Tensor, *, fresh: bool) -> None:
+def copy(destination: Tensor, source: Tensor, *, fresh: bool, spreads_errors: bool = False) -> None:
     """`source` has the shape of `destination`. `fresh` says that was made just for this."""
     sender, receiver = owner_of(source).session, owner_of(destination).session
     sender.check()
@@ -31,7 +33,7 @@ def copy(destination: Tensor, source: Tensor, *, fresh: bool) -> None:
             sender.check()
             receiver.check()
             number = next_copy()
-            sender.submit(Send(number, receiver.route, *here))
+            sender.submit(Send(number, receiver.route, *here, spreads_errors))
             receiver.submit(Receive(number, sender.route, *there, source.dtype, fresh))
 
     uninterrupted(submit_both)
@@ -39,3 +41,11 @@ def copy(destination: Tensor, source: Tensor, *, fresh: bool) -> None:
     sender.flush()
     sender.pace()
     receiver.pace()
+
+
+def spread_errors(workers: list[Target]) -> None:
+    """A late error that this thread has on one of these reaches them all. Nothing waits for it."""
+    if len(workers) > 1:
+        hub, *others = (torch.empty(0, device=target.local) for target in workers)
+        for pair in [(hub, other) for other in others] + [(other, hub) for other in others]:
+            copy(*pair, fresh=False, spreads_errors=True)

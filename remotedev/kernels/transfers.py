@@ -1,8 +1,5 @@
 """Moves values between this process and a worker, in chunks of bounded size."""
 
-import contextlib
-import hashlib
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -14,7 +11,6 @@ from torch.nn import Parameter
 from ..ops.dispatch import kernel_for
 from ..ops.operators import Operator
 from ..ops.planning import Planner
-from ..ops.signatures import describe
 from ..protocol.tensors import (
     CHUNK_BYTES,
     chunks,
@@ -26,39 +22,19 @@ from ..protocol.tensors import (
 )
 from ..session import waits
 from ..session.connection import Ticket
-from ..session.loans import Loans
 from ..session.queue import INLINE_BYTES
-from ..tensors import targets
 from ..tensors.storage import owner_of, session_of
 from ..wire.frames import BadFrame
-from . import progress, read_ahead
+from . import progress, read_ahead, weight_cache
 
 T = TypeVar("T")
 
 _CHUNKS_IN_FLIGHT = 12
-_LEAST_CACHED_BYTES = 1 << 12
-_moving_weights: list[int | None] = []  # Threads. None stands for all of them.
-
 _UPLOAD = Planner(Operator("upload", written=(0,), overwrites=True, predictor=lambda *_: ()))
-_UPLOAD_AND_KEEP, _UPLOAD_FROM_DISK = (
-    Planner(Operator(name, written=(0,), overwrites=True, predictor=lambda *_: ()))
-    for name in ("upload_and_keep", "upload_from_disk")
-)
 _DOWNLOAD = Planner(Operator("download", always_waits=True))
 _will_overwrite = kernel_for(
     Operator("will_overwrite", written=(0,), overwrites=True, predictor=lambda *_: ())
 )
-
-
-def _command(planner: Planner, tensor: Tensor, *more: Any) -> tuple[Any, list[Any]]:
-    """The plan, which must outlive the queueing of its command, and the command's start."""
-    key: list[Any] = [None]
-    values: list[Any] = [0]
-    describe((tensor,), (), key, values)
-    signature = (*key, *more)
-    plan = planner.plans.get(signature) or planner.plan_for(signature, (tensor, *more), {})
-    values[0] = plan.handle
-    return plan, values
 
 
 def _paired_chunks(remote: Tensor, local: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -69,39 +45,6 @@ def _paired_chunks(remote: Tensor, local: Tensor) -> Iterator[tuple[Tensor, Tens
         pair = [tensor.permute(order) for tensor in pair]
     limit = CHUNK_BYTES // remote.itemsize
     return zip(chunks(pair[0], limit), chunks(pair[1], limit), strict=True)
-
-
-def _upload_weights(loans: Loans, remote: Tensor, dtype: Any, data: bytearray) -> None:
-    key = hashlib.sha256(data).hexdigest()
-
-    def submit(planner: Planner, *blob: bytearray) -> None:
-        plan, values = _command(planner, remote, dtype, str, *map(type, blob))
-        plan.session.submit((*values, key), *blob)
-
-    loans.offer(
-        key, data, lambda: submit(_UPLOAD_FROM_DISK), lambda: submit(_UPLOAD_AND_KEEP, data)
-    )
-
-
-def as_weights(
-    action: Callable[[], T],
-    total: Callable[[], int | None] = lambda: None,
-    *,
-    in_any_thread: bool = False,
-) -> T:
-    """What `action` uploads is likely to come again, so it goes through the worker's cache."""
-    thread = None if in_any_thread else threading.get_ident()
-    if thread in _moving_weights:
-        return action()
-    try:
-        _moving_weights.append(thread)
-        return progress.transfer(total, action)
-    finally:
-        with contextlib.suppress(ValueError):  # Ctrl-C may have come first.
-            _moving_weights.remove(thread)
-        for session in targets.open_sessions():
-            if session.loans:
-                session.loans.close_bundle()
 
 
 def moving_module(module: Any, action: Callable[[], T]) -> T:
@@ -116,7 +59,8 @@ def moving_module(module: Any, action: Callable[[], T]) -> T:
     def total() -> int:
         return sum(t.numel() * t.itemsize for t in (*module.parameters(), *module.buffers()))
 
-    return expecting(own_tensors(module), lambda: as_weights(action, total))
+    load = weight_cache.ModuleLoad(module)
+    return expecting(own_tensors(module), lambda: weight_cache.during(load, action, total))
 
 
 def expecting(tensors: Iterable[Any], action: Callable[[], T]) -> T:
@@ -132,7 +76,7 @@ def expecting(tensors: Iterable[Any], action: Callable[[], T]) -> T:
 
 
 def _request(chunk: Tensor) -> Ticket:
-    plan, values = _command(_DOWNLOAD, chunk)
+    plan, values = _DOWNLOAD.command(chunk)
     ticket: Ticket = plan.session.request(tuple(values))
     return ticket
 
@@ -154,15 +98,8 @@ def upload(destination: Tensor, source: Tensor) -> None:
             pair = destination.detach().view(-1), source.detach().view(-1)  # As a storage is cut.
         for remote, local in _paired_chunks(*pair):
             data = to_bytes(local, dtype)
-            is_weights = None in _moving_weights or threading.get_ident() in _moving_weights
-            if (
-                is_weights
-                and len(data) >= _LEAST_CACHED_BYTES
-                and (loans := owner_of(remote).session.loans)
-            ):
-                _upload_weights(loans, remote, dtype, data)
-            else:
-                plan, values = _command(_UPLOAD, remote, dtype, bytearray)
+            if not weight_cache.upload(remote, source, dtype, data):
+                plan, values = _UPLOAD.command(remote, dtype, bytearray)
                 plan.session.submit(tuple(values), data)
             progress.advance(remote.nbytes)
 

@@ -14,7 +14,7 @@ import torch
 from .. import internals
 from ..protocol.internals import storage_identity
 from ..protocol.tensors import Layout, extent
-from ..session import leases
+from ..session import leases, threads
 from .base import TYPE, Services, sample_of, unsupported_dtype
 
 _SCHEMAS = {
@@ -128,6 +128,7 @@ class CompiledCore:
             follow_settings,
             births,
             perf_counter,
+            threads.MAIN,
         )
         self._library.share(ctypes.py_object(shared))
 

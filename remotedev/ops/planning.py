@@ -57,6 +57,16 @@ class Planner:
         plan = self._older.get(signature) or self._new_plan(signature, args, kwargs)
         return self._remember(signature, plan)
 
+    def command(self, tensor: torch.Tensor, *more: Any) -> tuple[Any, list[Any]]:
+        """For a transfer: the plan, which must outlive its queueing, and the command's start."""
+        key: list[Any] = [None]
+        values: list[Any] = [0]
+        signatures.describe((tensor,), (), key, values)
+        signature = (*key, *more)
+        plan = self.plans.get(signature) or self.plan_for(signature, (tensor, *more), {})
+        values[0] = plan.handle
+        return plan, values
+
     def _new_plan(self, signature: Signature, args: Arguments, kwargs: dict[str, Any]) -> Plan:
         operator = self._operator
         template, target = _template_for(operator, signature, args, kwargs)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import internals
+from ..protocol import pickling
 from ..protocol.templates import Template
 from ..protocol.tensors import tensors_in
+from ..recovery import partial_writes
 from ..tensors.replies import Reply
 from ..tensors.storage import Blueprint
 from ..tensors.targets import Target
 from ..wire.messages import Define
-from . import births
 from .operators import Operator
 
 Arguments = Sequence[Any]
@@ -42,7 +43,8 @@ class Plan:
         self.operator, self.target, self.results = operator, target, results
         if type(results) is Blueprint and not (operator.is_factory or operator.written):
             self.only_output = results
-        self.session.submit(Define(self.handle, tuple(template)))
+        outputs = None if template.outputs is None else len(template.outputs)
+        self.session.submit(Define(self.handle, pickling.dumps(tuple(template)), outputs))
 
     def run(self, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
         operator, session = self.operator, self.session
@@ -55,9 +57,9 @@ class Plan:
 
     def after(self, command: Sequence[Any]) -> None:
         if self.operator.is_factory:
-            births.note(command[-1])
+            partial_writes.note(command[-1])
         elif self.operator.mixes_into_self:
-            births.note_write(self.session, command[1])
+            partial_writes.note_write(self.session, command[1])
         elif self.operator.is_large:
             self.session.flush()
 
@@ -98,7 +100,7 @@ class AskingPlan(Plan):
         self._predicted = predicted
 
     def run(self, values: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
-        if self._predicted and self.session.is_capturing:
+        if self._predicted and self.session.thread().is_capturing:
             return self._run_as_predicted(values, args, kwargs)
         ticket = self.session.request(tuple(values))
         if not self._predicted:
@@ -106,7 +108,7 @@ class AskingPlan(Plan):
         elif not self.session.succeeds(ticket):
             return self._run_as_predicted(values, args, kwargs)
         if type(ticket.value) in (float, int, bool):
-            return ticket.value
+            return ticket.value if self.operator.returned != () else None
         written = tensors_in([argument(key, args, kwargs) for key in self._written])
         reply = Reply(self.target, ticket, written)
         result = reply.read()

@@ -16,7 +16,7 @@ from .. import internals
 from ..protocol.internals import tree_map
 from ..protocol.tensors import Layout, has_parts, layout_of, set_lazy_bits, tensors_in
 from ..tensors.targets import TYPE, Target
-from . import backstage, pointwise, rehearsal, shape_rules, tables
+from . import backstage, indexed_writes, pointwise, rehearsal, shape_rules, tables
 from .operators import Operator
 
 
@@ -66,7 +66,7 @@ def predict(
         raise AskWorker(learn=learn)
     if _has_data_dependent_shape(operator, args, kwargs):
         raise AskWorker(learn=False)
-    if _may_resize(operator, args):
+    if _may_resize(operator, args) or indexed_writes.is_doubtful(operator, args):
         raise AskWorker(learn=learn)
     try:
         result, is_faked = _outputs(operator, target, args, kwargs)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ..connecting.devices import target_of
 from ..protocol.internals import tree_map
 from ..proxies.modules import RemoteModule
+from ..tensors import targets
+from ..wire.messages import SplitRandom
 from .direct import replicate, team_for
 from .replicas import Replicate
 
@@ -56,6 +58,9 @@ class DataParallel(nn.Module):
                 Replicate.apply(device, *named.values()) if named else ()  # type: ignore[no-untyped-call]
                 for device in self.devices[1:count]
             ]
+        for replica_number, target in enumerate(map(targets.resolve, self.devices[1:count]), 1):
+            # One seed gives every device the same stream, and so the same dropout masks.
+            target.session.submit(SplitRandom(str(target.device), replica_number))
         outputs = [self.module(*shards[0][0], **shards[0][1])]
         for replica, shard in zip(replicas, shards[1:], strict=True):
             weights = dict(zip(named, replica, strict=True))

@@ -17,6 +17,7 @@ from ..wire import messages
 from ..wire.frames import BadFrame, Buffer, Frame, Kind, from_json
 from . import reports
 from .channel import Channel
+from .threads import ThreadState
 
 POLL_SECONDS = 0.05
 _IDLE_SECONDS = 0.2
@@ -33,12 +34,12 @@ class Ticket:
     value: Any
     blob: Buffer
 
-    proves_success: bool  # Whether a reply with no error means that none came before it.
+    thread: ThreadState
     is_interruptible = False
     on_arrival: Callable[[], None] | None = None  # Runs on the thread that reads. It must not wait.
 
     def __init__(self, position: int) -> None:
-        self.position = position  # How many commands came before it, where that matters.
+        self.position = position  # How many commands came before it, if its thread has a journal.
         self.arrived = False
         self.signal = threading.Lock()
         self.signal.acquire()
@@ -67,7 +68,7 @@ class Connection:
         self.loss_is_news = False  # Whether it was lost, and nothing has raised that yet.
         self.output = ""
         self.confirmed_commands = self.confirmed_bytes = 0
-        self.clean_at = self.failing_at = 0  # The last confirmations with no error, and with one.
+        self.unraised = messages.Unraised([], [])
         self.warnings: deque[messages.Warned] = deque(maxlen=100)
         self._peers: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
         self._relaying = False  # Whether pieces for a peer may arrive while nobody waits here.
@@ -184,13 +185,11 @@ class Connection:
         match event:
             case messages.Beat():
                 pass  # That it arrived is all that it says.
-            case messages.Progress(commands, nbytes, failing):
+            case messages.Progress(commands, nbytes):
                 self.confirmed_commands += commands
                 self.confirmed_bytes += nbytes
-                if failing:
-                    self.failing_at = self.confirmed_commands
-                else:
-                    self.clean_at = self.confirmed_commands
+            case messages.Unraised():
+                self.unraised = event
             case messages.Printed(stream, text):
                 self._show(stream, text)
             case messages.Warned():

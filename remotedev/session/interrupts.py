@@ -1,6 +1,7 @@
 """Holds signal handlers back for the microseconds in which a half-done change must not be seen."""
 
 import _signal  # type: ignore[import-not-found]  # The public wrappers cost five times as much.
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,7 +11,19 @@ T = TypeVar("T")
 # Ctrl-C, and the signals with which timers and job schedulers ask for a checkpoint.
 _NAMES = "INT", "TERM", "HUP", "ALRM", "USR1", "USR2"
 _SIGNALS = [getattr(_signal, f"SIG{name}") for name in _NAMES]
-_get, _set = _signal.getsignal, _signal.signal
+_get = _signal.getsignal
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_char * 256  # Room for any system's `struct sigaction`.
+
+
+def _set(number: int, handler: Any) -> None:
+    """Change only Python's handler. `signal` also resets the system's, which C may have set."""
+    action = _Action()
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
 
 
 class _Holder:

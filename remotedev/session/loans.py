@@ -25,18 +25,15 @@ class Loans:
         self._closed: deque[tuple[Ticket, dict[str, Buffer]]] = deque()
         self._lock = threading.RLock()
 
-    def offer(
-        self, key: str, data: Buffer, use: Callable[[], None], send: Callable[[], None]
-    ) -> None:
-        """`use` queues a command that reads the worker's copy, and `send` one that makes it."""
+    def offer(self, key: str, data: Buffer, use: Callable[[], None]) -> bool:
+        """If the worker has these bytes, call `use` to queue the command that reads its copy."""
         with self._lock:
             if self._known is None:
                 listed = self._session.ask(ListCache(self._folder)).hex()
                 starts = range(0, len(listed), LISTED_DIGITS)
                 self._known = {listed[start : start + LISTED_DIGITS] for start in starts}
             if key[:LISTED_DIGITS] not in self._known:
-                send()
-                return self._known.add(key[:LISTED_DIGITS])
+                return False
             self._open[key] = data
             self._open_bytes += len(data)
             use()
@@ -45,6 +42,11 @@ class Loans:
             while len(self._closed) > _MOST_BUNDLES:
                 self._session.wait(self._closed[0][0])
                 self._closed.popleft()
+            return True
+
+    def note_kept(self, key: str) -> None:
+        if self._known is not None:
+            self._known.add(key[:LISTED_DIGITS])
 
     def close_bundle(self) -> None:
         with self._lock:

@@ -3,17 +3,20 @@
 import pickle
 import threading
 from collections.abc import Callable
+from threading import get_ident
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..doorbell import Doorbell
+from ..protocol import pickling
 from ..protocol.framing import encode
 from ..wire.frames import Buffer, Kind
-from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Command, Op
+from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Message, Op, Request
 from . import waits
 from .connection import POLL_SECONDS, Connection
 from .leases import Lease, live
 from .squeezing import Squeezer
+from .threads import MAIN, Threads, ThreadState
 
 INLINE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 18
@@ -27,21 +30,42 @@ _TICKS_BEFORE_REST = 50
 _REST_SECONDS = 0.25
 
 
-def _count_ops(items: list[Any]) -> int:
-    return sum([type(item) is tuple or (type(item) is not int and item.is_op) for item in items])
+class _Packed(NamedTuple):
+    command: tuple[str, int, bytes]
+    is_op: bool
+
+
+def _packed(message: Any) -> _Packed:
+    """Pickled now, so that a value that cannot be raises at its line and jams nothing."""
+    name, fields = type(message).__name__, vars(message)
+    ticket = fields["ticket"] if isinstance(message, Request) else 0
+    return _Packed((name, ticket, pickling.dumps(fields)), message.is_op)
+
+
+class _Run(NamedTuple):
+    """Commands of one thread, and frees, which belong to none."""
+
+    thread: ThreadState
+    commands: list[Any]
+    ops: int
 
 
 class Queue:
     def __init__(
-        self, connection: Connection, wake: Doorbell, after_op: Callable[[], None] | None
+        self,
+        connection: Connection,
+        threads: Threads,
+        wake: Doorbell,
+        after_op: Callable[[], None] | None,
     ) -> None:
         """`wake` rings when the connection has a backlog. `after_op` makes every op wait."""
         # Appending needs no lock. Commands and frees share it, so memory is freed in order.
+        # A command of any thread but the main one is a list of that thread's state and itself.
         self.items: list[Any] = []
-        self.append = self.items.append  # C code, so no interrupt can come before it.
+        self.release = self.items.append  # C code, so no interrupt can come before it.
         self.sent_commands = self.sent_ops = 0
         self.squeezer = Squeezer()
-        self._connection = connection
+        self._connection, self._threads = connection, threads
         self._channel = connection.channel
         self._after_op = after_op
         # An op spills the queue once it has this many items, or the clock has reached this.
@@ -53,15 +77,22 @@ class Queue:
         self._wake = wake
         self.sender = threading.Thread(target=self._send_on_time, daemon=True, name="remotedev-out")
 
-    def submit(self, command: Op | Command, data: Buffer | None = None) -> None:
-        """Queue an op, which may wait for room, or a command, which never waits or raises.
+    def append(self, command: Op | Message) -> None:
+        item = command if type(command) is tuple else _packed(command)
+        self.items.append(item if get_ident() == MAIN else [self._threads.current(), item])
+
+    def submit(self, command: Op | Message, data: Buffer | None = None) -> None:
+        """Queue an op, which may wait for room, or a command, which never waits.
 
         `data` is the op's last value. It must not be changed afterwards.
         """
         if data is not None:
             return self._submit_with(command, data)
         items = self.items
-        items.append(command)
+        if type(command) is tuple and get_ident() == MAIN:
+            items.append(command)
+        else:
+            self.append(command)
         if len(items) >= self.flush_at or perf_counter() >= self.flush_by:
             if type(command) is tuple:
                 self.spill()
@@ -120,9 +151,12 @@ class Queue:
         with self._channel.writing.lock:
             return self.sent_commands + len(self.items)
 
-    def ops(self) -> int:
+    def ops(self, thread: ThreadState | None = None) -> int:
+        """How many ops have been queued, ever, by one thread or by all."""
         with self._channel.writing.lock:
-            return self.sent_ops + _count_ops(self.items[:])
+            runs = self._split(self.items[:], [])
+            queued = sum(run.ops for run in runs if thread in (None, run.thread))
+            return (thread or self).sent_ops + queued
 
     def _set_flush_at(self, count: int) -> None:
         self.flush_at = 1 if self._after_op or self._resting else count
@@ -171,22 +205,39 @@ class Queue:
         if self.items and is_worth_it and self._has_room() and not self._connection.ended:
             self._channel.writing.run(self._send_batch, None, b"")
 
-    def _send_batch(self, last: Op | None, blob: Buffer) -> None:
-        batch, leases, ops = self.items[:], [], 1 if last else 0
-        taken = len(batch)
-        for index, item in enumerate(batch):
-            if (kind := type(item)) is tuple:
-                ops += 1
-            elif kind is Lease:
+    def _split(self, items: list[Any], leases: list[int]) -> list[_Run]:
+        """`leases` collects the handles of those that have ended."""
+        main, runs = self._threads.main, []
+        thread, ops, start = main, 0, 0
+        for index, item in enumerate(items):
+            if (kind := type(item)) is int:  # The compiled core's frees are ready as they are.
+                continue
+            if kind is Lease:
                 leases.append(item.handle)
-                batch[index] = item.handle
-            elif kind is not int:  # The compiled core's frees are ready as they are.
+                items[index] = item.handle
+                continue
+            owner = main
+            if kind is list:
+                owner, item = item
+                items[index], kind = item, type(item)
+            if owner is not thread:
+                runs += [_Run(thread, items[start:index], ops)] * (index > start)
+                thread, ops, start = owner, 0, index
+            if kind is tuple:
+                ops += 1
+            else:
+                items[index] = item.command
                 ops += item.is_op
-                batch[index] = item.packed()
+        return [*runs, _Run(thread, items[start:], ops)]
+
+    def _send_batch(self, last: Op | None, blob: Buffer) -> None:
+        batch, leases = self.items[:], list[int]()
+        taken = len(batch)
         if last:
-            batch.append(last)
+            batch.append([self._threads.current(), last])
         if batch:
-            meta = pickle.dumps(batch, 5)
+            runs = self._split(batch, leases)
+            meta = pickle.dumps([(run.thread.number, run.commands) for run in runs], 5)
             frame = (
                 encode(_BATCH, meta, blob) if self.squeezer.is_fast else self._squeezed(meta, blob)
             )
@@ -195,10 +246,12 @@ class Queue:
             self.sent_commands += len(batch)
             self._sent_bytes += len(meta) + len(blob)
             self._queued_bytes = 0
+            for run in runs:
+                run.thread.sent_ops += run.ops
+                self.sent_ops += run.ops
         self._channel.write()
         for handle in leases:
             live.pop(handle, None)
-        self.sent_ops += ops
 
     def _squeezed(self, meta: bytes, blob: Buffer) -> list[Buffer]:
         small_meta, small_blob = map(self.squeezer.squeezed, (meta, blob))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..doorbell import Doorbell
@@ -16,11 +16,9 @@ from ..wire.frames import BadFrame
 from ..wire.messages import (
     Acknowledge,
     Assess,
-    Begin,
-    Check,
     Damage,
     Echo,
-    End,
+    EndThread,
     Interrupt,
     Op,
     Request,
@@ -29,10 +27,10 @@ from ..wire.messages import (
 from . import advice, handshake, reports, waits
 from .connection import SPIN_SECONDS, Connection, Ticket
 from .interrupts import uninterrupted
-from .journal import Journal, Undo
 from .leases import Lease, lease, live, next_handle
 from .loans import Loans
 from .queue import Queue
+from .threads import Threads, ThreadState
 
 T = TypeVar("T")
 
@@ -48,16 +46,19 @@ class Session:
         heartbeat: float,
         cache: str | None = None,
         on_end: Callable[[], None],
-        on_late_error: Callable[[Set[int]], None],
+        recover: Callable[["Session", list[str] | None], None],
     ) -> None:
-        """Starts the worker. `on_late_error` gets the storages that one has left with no value."""
+        """Starts the worker.
+
+        `recover` runs before a thread raises late errors, with their ids, and before it ends.
+        """
         self.name = name
         self.link, self.heartbeat = link, heartbeat
         self._partners: set[Session] = set()  # Those it has copied to or from.
-        self._on_end, self._on_late_error = on_end, on_late_error
-        self._round_trips = self._ops_at_last_reply = 0
-        self._journal = Journal()
-        self.is_capturing = False
+        self._on_end, self._recover = on_end, recover
+        self._round_trips = 0
+        self._threads = Threads(self._end_thread)
+        self.thread = self._threads.current
         wake, loans = Doorbell(), Loans(self, cache or "")
         self.loans = None if cache is None else loans
         self._connection = Connection(
@@ -70,14 +71,17 @@ class Session:
             on_end=self._stop,
         )
         blocking = os.environ.get("REMOTEDEV_BLOCKING", "0").lower() not in ("", "0", "false")
-        self._queue = Queue(self._connection, wake, self.synchronize if blocking else None)
+        self._queue = Queue(
+            self._connection, self._threads, wake, self.synchronize if blocking else None
+        )
         self.route = self._connection.route
         self.check = self._connection.check  # Raises WorkerLost once it has ended.
         self.submit = self._queue.submit
         self.flush = self._queue.flush
         self.hurry = self._queue.hurry
         self.pace = self._queue.spill  # Waits if the worker is too far behind, as an op does.
-        self.release = self._queue.append  # The callback of this session's leases.
+        self.position, self.ops = self._queue.position, self._queue.ops
+        self.release = self._queue.release  # The callback of this session's leases.
         self.lane = self._queue, self._queue.items  # The compiled core's `submit`.
         self.facts = handshake.start_worker(self._connection, threads, timeout, heartbeat)
         self._connection.start_listening()
@@ -97,7 +101,7 @@ class Session:
         return lease(holder, next_handle(), self, self.release)
 
     def refuse_in_capture(self, what: str) -> None:
-        if self.is_capturing:
+        if self.thread().is_capturing:
             raise RemoteError(
                 f"{what} is not permitted while a graph is being captured, as on CUDA. "
                 "Move this line out of the capture, and run the step once before you capture it."
@@ -107,11 +111,11 @@ class Session:
 
     def request(self, request: Op | Request[Any]) -> Ticket:
         """Queue something that has a reply. Pass the ticket to `wait`."""
-        if self.is_capturing and (isinstance(request, tuple) or not request.suits_capture):
+        thread = self.thread()
+        if thread.is_capturing and (isinstance(request, tuple) or not request.suits_capture):
             self.refuse_in_capture("waiting for a value, or for a shape that is not yet known,")
-        proves_success = isinstance(request, tuple) or not request.ignores_errors
-        ticket = Ticket(self._queue.position() if self._journal.entries and proves_success else 0)
-        ticket.handle, ticket.proves_success = self.lease(ticket), proves_success
+        ticket = Ticket(self._queue.position() if thread.journal else 0)
+        ticket.handle, ticket.thread = self.lease(ticket), thread
         if isinstance(request, tuple):
             self._queue.append((*request, ticket.handle))
         else:
@@ -127,7 +131,6 @@ class Session:
     def wait(self, ticket: Ticket, *, counted: bool = True) -> Ticket:
         """Wait for a reply, and raise the error in it if it has one."""
         if not self.succeeds(ticket, counted=counted):
-            self._ops_at_last_reply = self._queue.sent_ops
             raise self.decoding(self._take_error, ticket.error)
         return ticket
 
@@ -136,10 +139,11 @@ class Session:
         ops = self._await(ticket, counted)
         if ticket.error is not None:
             return False
-        if ticket.proves_success:
-            self._ops_at_last_reply = ops
-        if ticket.position:
-            self._journal.settle(ticket.position)
+        thread = self.thread()
+        if thread is ticket.thread and not self.is_failing(thread):
+            thread.confirmed_ops = ops
+            if ticket.position:
+                thread.settle(ticket.position)
         if self._connection.warnings:
             self._connection.deliver_warnings()
         return True
@@ -164,7 +168,7 @@ class Session:
     def _send_and_glance(self, ticket: Ticket, counted: bool) -> int:
         """A quick reply comes within the spin, and then signals were held back only once."""
         self._queue.flush()
-        ops = self._queue.sent_ops
+        ops = ticket.thread.sent_ops
         self._round_trips += counted
         self._connection.listen_once(0, lambda: ticket.arrived, SPIN_SECONDS)
         return ops
@@ -210,7 +214,7 @@ class Session:
 
     @property
     def has_unconfirmed_work(self) -> bool:
-        return self._queue.ops() != self._ops_at_last_reply
+        return self._queue.ops(thread := self.thread()) != thread.confirmed_ops
 
     def stats(self) -> dict[str, int]:
         channel = self._connection.channel
@@ -225,25 +229,27 @@ class Session:
 
     # Late errors
 
-    def transact(self, undos: dict[Any, Undo], action: Callable[[], T]) -> T:
-        """Call `action`. If an earlier op turns out to have failed, it will be as if never called.
+    def is_failing(self, thread: ThreadState) -> bool:
+        """As far as the worker has said. It says so before any later reply or confirmation."""
+        return thread.number in self._connection.unraised.threads
 
-        The worker skips its ops, and the client calls `undos` when it raises the error.
-        """
-        self._journal.settle(self._connection.clean_at)
-        entry = self._journal.add(undos, self._connection.failing_at)
-        end, append = End(entry.number), self._queue.append
-        try:
-            append(Begin(entry.number))
-            return action()
-        finally:
-            append(end)
-            entry.end = self._queue.position()
+    def settle(self, thread: ThreadState) -> None:
+        """Drop the part of a thread's journal that is known to be needless. It does not wait."""
+        confirmed = self._connection.confirmed_commands
+        if not self.is_failing(thread):
+            thread.settle(confirmed)
 
-    def settle(self) -> None:
-        """Wait until undos can be dropped, because they hold much memory. It raises no error."""
-        if not self.is_capturing:
-            self.succeeds(self.request(Check([])))
+    def assess(self, ids: list[str] | None) -> Damage | None:
+        thread = self.thread()
+        ticket = self.request(Assess(ids, bool(thread.journal or thread.unfinished)))
+        self._await(ticket, counted=False)
+        return self._plain(ticket)  # type: ignore[no-any-return]
+
+    def acknowledge(self, ids: list[str]) -> None:
+        threads = self._threads.all.copy().values()
+        self.submit(Acknowledge(ids, [thread.number for thread in threads if thread.journal]))
+        unraised = self._connection.unraised
+        unraised.errors = [error for error in unraised.errors if error["id"] not in ids]
 
     def _take_error(self, error: Any) -> Exception:
         try:
@@ -251,22 +257,14 @@ class Session:
         except (TypeError, ValueError, LookupError) as problem:
             raise BadFrame(f"a reply holds a malformed error ({problem!r})") from None
         if "late" in error:
-            # A failure spreads through copies, but should be raised once.
-            damages = {}
-            for session in self._and_partners():
-                with contextlib.suppress(RemoteError):
-                    ticket = session.request(Assess())
-                    session._await(ticket, counted=False)
-                    damages[session] = session._plain(ticket)
-            uninterrupted(self._recover, damages, error["late"])
-            if failed := {handle for damage in damages.values() for handle in damage["failed"]}:
-                self._on_late_error(failed)
+            self._recover(self, error["late"])
         return raised
 
-    def _recover(self, damages: dict["Session", Damage], ids: list[str]) -> None:
-        for session, damage in damages.items():
-            session.submit(Acknowledge(ids))
-            session._journal.roll_back(damage, session._queue.position())
+    def _end_thread(self) -> None:
+        if not self.ended:
+            if self.thread().journal:  # Whoever joins the thread goes on with its optimizer.
+                self._recover(self, None)
+            self.submit(EndThread())
 
     # Copies between workers
 
@@ -280,7 +278,7 @@ class Session:
         self._partners.add(other)
         other._partners.add(self)
 
-    def _and_partners(self) -> set["Session"]:
+    def and_partners(self) -> set["Session"]:
         found, frontier = set(), {self}
         while frontier:
             found |= frontier
@@ -301,27 +299,33 @@ class Session:
         self._connection.listen_once(0)  # News of its death may be waiting.
         return not self.ended
 
-    def close(self, reason: str, patience: float = 2.0) -> None:
-        """End the worker. Queued work gets `patience` seconds to finish or to fail."""
+    def close(self, reason: str, patience: float = 2.0) -> Exception | None:
+        """End the worker, and return a late error that nobody raised, if there is one.
+
+        Queued work gets `patience` seconds to finish or to fail.
+        """
+        if self.ended:  # Its loss was the error.
+            self._connection.unraised.errors = []
         try:
-            if not self.ended and (self.has_unconfirmed_work or self._partners):
-                self._report_last_error(patience)
+            if not self.ended and (self._queue.ops() or self._partners):
+                self._finish_work(patience)
         finally:
             if self._connection.end(reason):
                 self.link.close(5.0)
             self._connection.join()
             if self._queue.sender.is_alive():
                 self._queue.sender.join(1.0)
+        errors, self._connection.unraised.errors = self._connection.unraised.errors, []
+        if not errors:
+            return None
+        return reports.rebuild_error(errors[0] | {"late": [], "later": errors[1:]})
 
-    def _report_last_error(self, patience: float) -> None:
-        ticket, deadline = self.request(Synchronize()), time.monotonic() + patience
+    def _finish_work(self, patience: float) -> None:
+        self.thread().is_capturing, deadline = False, time.monotonic() + patience
         with contextlib.suppress(RemoteError):
+            ticket = self.request(Synchronize())
             self._queue.flush()
             self._connection.wait_until(lambda: ticket.arrived or time.monotonic() > deadline)
-            if ticket.arrived and ticket.error:
-                error = reports.rebuild_error(ticket.error)
-                name = type(error).__name__
-                reports.show("stderr", f"remotedev: an error was never raised: {name}: {error}\n")
 
     def _stop(self) -> None:
         self._queue.stop()

@@ -14,7 +14,7 @@ from ..native.choice import core
 from ..protocol.internals import torch_version
 from ..session import leases
 from ..session.session import Session
-from ..wire.messages import OpenDevice
+from ..wire.messages import OpenDevice, SeedAll, SetRandom
 
 MAX_DEVICES = 128  # Torch keeps a device index in a signed byte.
 
@@ -74,8 +74,11 @@ def target_for(session: Session, device: torch.device) -> Target:
         target = Target(index, session, device)
         if earlier:
             target.names, target.was_named = earlier.names, earlier.was_named
-        seed = seeds.pop(index, seeds.get(None, torch.initial_seed()))
-        session.submit(OpenDevice(str(device), seed))
+        if None in seeds and session not in open_sessions():
+            session.submit(SeedAll(seeds[None]))
+        session.submit(OpenDevice(str(device)))
+        if index in seeds:
+            session.submit(SetRandom(str(device), None, "seed", seeds.pop(index)))
         table[index] = target
         announce_devices()
         return target

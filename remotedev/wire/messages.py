@@ -1,10 +1,11 @@
 """Every message between a client and its worker.
 
-The client sends batches, which the worker runs in order. A batch is a pickled list of:
+The client sends batches, which the worker runs in order. A batch is a pickled list of
+(thread, commands), with a new pair wherever the client's thread changes. A command is one of:
 
     handle                   free whatever has this handle
     (template, *values)      an op. It ends with its outputs' handles, or with a ticket
-    (name, fields)           a `Command` or a `Request`
+    (name, ticket, pickle)   a `Command` or a `Request`, whose fields are pickled apart
 
 Everything else is JSON: an `Event` or a `Reply` from the worker, and a `Notice` to it. The
 client picks every handle. The worker's copy of this package has another name, so records cross
@@ -38,11 +39,8 @@ class Message:
         super().__init_subclass__()
         RECORDS[cls.__name__] = cls
 
-    def packed(self) -> tuple[str, dict[str, Any]]:
-        return type(self).__name__, vars(self)
-
     def as_json(self) -> bytes:
-        return to_json(self.packed())
+        return to_json((type(self).__name__, vars(self)))
 
 
 def unpack(name: str, fields: dict[str, Any]) -> Any:
@@ -75,7 +73,8 @@ class Command(Message):
 @dataclass
 class Define(Command):
     handle: int
-    template: tuple[Any, ...]  # The fields of a `protocol.templates.Template`.
+    template: bytes  # The fields of a `protocol.templates.Template`, pickled.
+    outputs: int | None  # How many, for its uses to fail by if it cannot be read. None: they wait.
 
 
 @dataclass
@@ -126,7 +125,21 @@ class SetVariables(Command):
 @dataclass
 class OpenDevice(Command):
     device: str
+
+
+@dataclass
+class SeedAll(Command):
+    """As `torch.manual_seed`."""
+
     seed: int
+
+
+@dataclass
+class SplitRandom(Command):
+    """Gives a replica's device a stream of its own, unless it has one since it was last seeded."""
+
+    device: str
+    replica: int
 
 
 @dataclass
@@ -147,19 +160,7 @@ class KeepRandom(Command):
 
 
 @dataclass
-class Begin(Command):
-    """Starts a transaction: until its `End`, nothing runs while an error is pending."""
-
-    number: int
-
-
-@dataclass
-class End(Command):
-    number: int
-
-
-@dataclass
-class Unfinished(Command):
+class Invalidate(Command):
     """The call that last wrote this storage also made it, so it has no value to go back to."""
 
     handle: int
@@ -174,9 +175,23 @@ class MarkMoment(Command):
 
 @dataclass
 class Acknowledge(Command):
-    """The client has raised these late errors."""
+    """This thread has raised these late errors."""
 
     ids: list[str]
+    journalling: list[int]  # The threads that have changes of their own to undo.
+
+
+@dataclass
+class Restore(Command):
+    """Gives a new handle to a storage that was freed after this thread's failure."""
+
+    handle: int
+    earlier: int
+
+
+@dataclass
+class EndThread(Command):
+    pass
 
 
 @dataclass
@@ -188,6 +203,7 @@ class Send(Command):
     peer: int
     address: int
     layout: Any
+    spreads_errors: bool = False  # Whether any late error of this thread fails the copy.
 
 
 @dataclass
@@ -253,11 +269,14 @@ class Results(TypedDict):
 
 
 class Damage(TypedDict):
-    """What the pending errors have cost."""
+    """What a thread's late errors have cost, by storage handle. A position counts commands."""
 
-    skipped: list[int]  # The transactions of which nothing ran.
-    broken: list[int]  # Those that failed on the way.
-    failed: list[int]  # The storages that will have no value.
+    position: int  # Of the first failure.
+    independent_writes: int  # How many were skipped although they used nothing that failed.
+    older: list[tuple[int, int]]  # Those that are older than it and have a value, with their sizes.
+    unwritten: list[tuple[int, int]]  # Older ones, with the position of the first skipped write.
+    made: list[int]  # Those that the thread has made since.
+    failed: list[int]  # Those that have no value.
 
 
 # Requests
@@ -292,15 +311,12 @@ class ListCache(Request[bytes]):
 
 
 @dataclass
-class Check(Request[None]):
-    """Fails if one of these storages has no value."""
+class Assess(Request[Damage | None]):
+    """The answer is None unless raising these errors leaves this thread with none."""
 
-    handles: list[int]
-
-
-@dataclass
-class Assess(Request[Damage]):
     ignores_errors = suits_capture = True
+    ids: list[str] | None  # None stands for all.
+    in_full: bool  # Whether to list the storages.
 
 
 @dataclass
@@ -327,12 +343,12 @@ class ReadMarks(Request[list[float]]):
 
 @dataclass
 class ListDevices(Request[list[str]]):
-    pass
+    ignores_errors = True
 
 
 @dataclass
 class QueryDevice(Request[Any]):
-    suits_capture = True
+    ignores_errors = suits_capture = True
     device: str
     question: str  # A function of the device's module, such as `torch.cuda`.
     arguments: tuple[Any, ...]
@@ -340,6 +356,7 @@ class QueryDevice(Request[Any]):
 
 @dataclass
 class GetRandom(Request[Any]):
+    ignores_errors = True
     device: str
     generator: int | None
     part: RandomPart
@@ -347,7 +364,7 @@ class GetRandom(Request[Any]):
 
 @dataclass
 class ChooseAttention(Request[int]):
-    suits_capture = True
+    ignores_errors = suits_capture = True
     device: str
     tensors: list[Any]
     options: tuple[Any, ...]
@@ -356,12 +373,13 @@ class ChooseAttention(Request[int]):
 
 @dataclass
 class HasPackage(Request[bool]):
+    ignores_errors = True
     name: str
 
 
 @dataclass
 class HasOperator(Request[bool]):
-    suits_capture = True
+    ignores_errors = suits_capture = True
     name: str
     modules: list[str]  # To import, one by one, until it has.
 
@@ -468,7 +486,14 @@ class Progress(Event):
 
     commands: int
     nbytes: int
-    failing: bool  # Whether an error is pending.
+
+
+@dataclass
+class Unraised(Event):
+    """The late errors that the client has yet to raise. It comes whenever they change."""
+
+    threads: list[int]
+    errors: list[Any]
 
 
 @dataclass

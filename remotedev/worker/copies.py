@@ -30,10 +30,11 @@ class Copies:
 
     def send(self, command: Send) -> None:
         copy, peer, address, layout = command.copy, command.peer, command.address, command.layout
-        if failure := self._failures.blame([address & HANDLE_MASK]):
+        failure = self._failures.blame([address & HANDLE_MASK])
+        if failure := failure or (self._failures.pending if command.spreads_errors else None):
             return self._exchange.refuse(copy, peer, failure.error)
         try:
-            self._exchange.send(copy, peer, self._store.view(address, layout))
+            self._exchange.send(copy, peer, self._store.values(address, layout))
         except Exception as error:
             self._exchange.refuse(copy, peer, self._fail(error, _OP, None))
 
@@ -68,4 +69,4 @@ class Copies:
         if good:
             self._failures.succeeded(effects)
         elif command.fresh or targets:  # It has no earlier value to go back to.
-            self._failures.ruin(handle)
+            self._failures.invalidate(handle)

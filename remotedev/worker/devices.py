@@ -1,14 +1,17 @@
 """The worker's own devices: listing, waiting, memory and random state, for any device type."""
 
+import hashlib
 import warnings
 from typing import Any
 
 import torch
 
 from ..protocol.tensors import DTYPES, from_bytes, to_bytes
-from ..wire.messages import GetRandom, KeepRandom, OpenDevice, QueryDevice, SetRandom
+from ..wire.messages import GetRandom, KeepRandom, OpenDevice, QueryDevice, SetRandom, SplitRandom
 from . import host_device
 from .store import Store
+
+_SPLIT = 0x5D17  # The top 16 bits of a seed that `split_random` made.
 
 
 def available() -> list[str]:
@@ -44,7 +47,6 @@ class Devices:
         if device.type != "cpu" and hasattr(_module(device), "init"):
             _module(device).init()  # Until then, torch only queues a change of random state.
         self._in_use.append(device)
-        self.set_random(SetRandom(command.device, None, "seed", command.seed))
 
     def select(self, device: torch.device) -> None:
         """Make `device` the one that code means when it names no index."""
@@ -95,6 +97,13 @@ class Devices:
             generator.set_offset(value)
         if command.generator is None:
             _set_own_state(device, generator.get_state())
+
+    def split_random(self, command: SplitRandom) -> None:
+        generator = self._generator(torch.device(command.device), None)
+        if generator.initial_seed() >> 48 != _SPLIT:
+            name = f"{generator.initial_seed()} {command.replica}".encode()
+            seed = _SPLIT << 48 | int.from_bytes(hashlib.sha256(name).digest()[:6], "big")
+            self.set_random(SetRandom(command.device, None, "seed", seed))
 
     def keep_random(self, command: KeepRandom) -> None:
         device, table = torch.device(command.device), self._store.table

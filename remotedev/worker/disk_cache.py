@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ..protocol.tensors import to_bytes
 from ..wire.frames import Buffer
 from ..wire.messages import LISTED_DIGITS, ListCache
 from .uploads import upload
@@ -54,6 +55,13 @@ class DiskCache:
         self, target: torch.Tensor, dtype: torch.dtype, key: str, data: Buffer
     ) -> None:
         upload(target, dtype, data)
+        self._keep(key, data)
+
+    def keep_on_disk(self, source: torch.Tensor, dtype: torch.dtype, key: str) -> None:
+        if hashlib.sha256(data := to_bytes(source, dtype)).hexdigest() == key:
+            self._keep(key, data)
+
+    def _keep(self, key: str, data: Buffer) -> None:
         if self._size + len(data) > self._limit:
             self._evict(max(0, self._limit * 9 // 10 - len(data)))
         draft = self._folder / f"{key}.{os.getpid()}.part"

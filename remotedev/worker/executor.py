@@ -31,9 +31,11 @@ from .port import Port
 from .python.calls import Calls
 from .results import run_and_describe
 from .store import Store
-from .templates import Runner
+from .templates import Runner, Unreadable, undecodable
 
 _ONE_ELEMENT = torch.zeros((), dtype=torch.int64)
+# What these check has failed already. Programs catch their errors and try again.
+_CHECKS = ("aten::_linalg_check_errors",)
 
 
 class Executor:
@@ -41,17 +43,20 @@ class Executor:
         self._port = port
         self._name = name
         self._store = store = Store()
-        self._failures = failures = Failures(store)
+        self._failures = failures = Failures(store, self._position, port.announce)
         self._devices = own = devices.Devices(store)
         self._settings = settings.Follower()
         self._unconfirmed = [0, 0]
-        self._captures: list[Capture] = []  # The one under way, if any.
+        self._captures: dict[int, Capture] = {}  # Those under way, by the client's thread.
+        self._commands: Iterator[Any] = iter(())
+        self._taken = 0  # How many commands there have been, those still in `_commands` included.
         self._clocks = clocks = Clocks(store)
         calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
         cache = DiskCache(port.ask_for_entry)
         self._functions = {
             "upload_and_keep": cache.upload_and_keep,
+            "keep_on_disk": cache.keep_on_disk,
             "upload_from_disk": cache.upload_from_disk,
         }
         importer, table = SourceImporter(), store.table
@@ -59,7 +64,7 @@ class Executor:
             m.Define: self._define,
             m.DefineGraph: lambda c: table.update({c.handle: CompiledGraph(c)}),
             m.Keep: lambda c: table.update({c.handle: c.data}),
-            m.Bind: lambda c: table[c.ticket].bind(c.storages, c.objects),
+            m.Bind: self._bind,
             m.Vacate: lambda c: table[c.handle][0].vacate(),
             m.AddSources: lambda c: importer.add(c.sources),
             m.FollowSettings: lambda c: self._settings.follow(c.changed),
@@ -67,16 +72,17 @@ class Executor:
             m.OpenDevice: own.open,
             m.SetRandom: own.set_random,
             m.KeepRandom: own.keep_random,
-            m.Begin: lambda c: failures.begin(c.number),
-            m.End: lambda c: failures.end(c.number),
-            m.Unfinished: lambda c: failures.leave_unfinished(c.handle),
-            m.Acknowledge: lambda c: failures.acknowledge(c.ids),
+            m.SeedAll: lambda c: torch.manual_seed(c.seed),
+            m.SplitRandom: own.split_random,
+            m.Invalidate: lambda c: failures.invalidate(c.handle),
+            m.Acknowledge: failures.acknowledge,
+            m.Restore: failures.restore,
+            m.EndThread: self._end_thread,
             m.MarkMoment: clocks.mark,
             m.Send: copies.send,
             m.Receive: copies.receive,
             m.Synchronize: _plain(lambda _: own.synchronize()),
-            m.Check: lambda r: None if failures.blame(r.handles) else (None,),
-            m.Assess: _plain(lambda _: failures.assess()),
+            m.Assess: _plain(lambda r: failures.assess(r.ids, r.in_full)),
             m.RecordEvent: _plain(lambda r: (clocks.record_event(r), bool(failures.pending))),
             m.QueryEvent: _plain(clocks.query_event),
             m.ReadMarks: _plain(clocks.read_marks),
@@ -88,7 +94,7 @@ class Executor:
             m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.modules)),
             m.RunTrial: _plain(lambda r: trials.run_for_reply(r.name, r.device)),
             m.BeginCapture: _plain(self._begin_capture),
-            m.EndCapture: _plain(lambda _: self._captures.pop().finish()),
+            m.EndCapture: _plain(lambda _: self._captures.pop(failures.thread).finish()),
             m.Replay: self._replay,
             m.Collective: Collectives(store, failures, self._fail).run,
             m.DescribeHost: _plain(lambda r: member.describe(name, r.device)),
@@ -111,41 +117,51 @@ class Executor:
         self._clocks.idle_seconds += time.perf_counter() - start
         self._run_batch(frame)
 
+    def _position(self) -> int:
+        """Of the command that is running."""
+        return self._taken - length_hint(self._commands) - 1
+
     def _run_batch(self, frame: Frame) -> None:
-        batch = pickle.loads(frame.meta)
+        batch, start = pickle.loads(frame.meta), self._taken
         if len(frame.blob):
-            batch[-1] += (frame.blob,)
-        commands, table = iter(batch), self._store.table
+            batch[-1][1][-1] += (frame.blob,)
+        for self._failures.thread, commands in batch:
+            self._commands, self._taken = iter(commands), self._taken + len(commands)
+            self._run_commands()
+        self._confirm(self._taken - start, len(frame.meta) + len(frame.blob))
+
+    def _run_commands(self) -> None:
+        commands, table = self._commands, self._store.table
         while length_hint(commands) and (command := _warning_in_python(self._run_ops, commands)):
             if type(command) is not tuple:
                 self._reply_to(command)
-                continue
-            runner = table[command[0]]
-            action = (self._ask,) if runner.is_read else (_warning_in_python, self._ask)
-            self._answer(command[-1], runner.template.op, *action, runner, command)
-        self._confirm(len(batch), len(frame.meta) + len(frame.blob))
+            elif (runner := table[command[0]]).is_read:
+                self._answer(command[-1], runner.template.op, self._ask, runner, command)
+            else:  # The program has not asked for this wait, so it is no place for other errors.
+                action = _warning_in_python, self._ask, runner, command
+                self._answer_now(command[-1], runner.template.op, *action)
 
     def _run_ops(self, commands: Iterator[Any]) -> Any:
         """Run commands up to the first that needs a reply, and return that one."""
         store, table = self._store, self._store.table
-        failed, pending = self._failures.failed, self._failures.pending
-        captures = self._captures
+        failed, windows, captures = self._failures.failed, self._failures.windows, self._captures
         for command in commands:
             if type(command) is int:
+                if failed or windows:
+                    self._failures.free(command, table.get(command))
                 table.pop(command, None)
                 if command in store.exposed or store.reserved:
                     store.forget(command)
-                    if captures:
-                        captures[0].free(command)
-                if failed or pending:
-                    self._failures.forget(command)
+                    for capture in captures.values():
+                        capture.free(command)
             elif type(command[0]) is str:
-                if isinstance(message := m.unpack(*command), m.Request):
+                if isinstance(message := self._decode(*command), m.Request):
                     return message
-                self._carry_out(message)
+                if message:
+                    self._carry_out(message)
             elif (runner := table[command[0]]).waits:
                 return command
-            elif failed or pending or captures:
+            elif failed or windows or captures:
                 self._run_checked(runner, command)
             else:
                 try:
@@ -154,16 +170,27 @@ class Executor:
                     self._fail(error, runner.template.op, runner.effects(command))
         return None
 
+    def _decode(self, name: str, ticket: int, fields: bytes) -> Any:
+        try:
+            return m.unpack(name, pickle.loads(fields))
+        except Exception as error:
+            if ticket:
+                self._port.reply_error(ticket, self._describe(undecodable(error), name))
+            else:
+                self._fail(undecodable(error), name, None)
+            return None
+
     def _confirm(self, commands: int, nbytes: int) -> None:
         owed = self._unconfirmed = [self._unconfirmed[0] + commands, self._unconfirmed[1] + nbytes]
         if owed[0] >= m.WINDOW_COMMANDS // 8 or owed[1] >= m.WINDOW_BYTES // 8:
-            self._port.announce(m.Progress(owed[0], owed[1], bool(self._failures.pending)))
+            self._port.announce(m.Progress(*owed))
             self._unconfirmed = [0, 0]
 
     def _run_checked(self, runner: Runner, command: m.Op) -> None:
         effects = runner.effects(command)
         if self._failures.admit(effects):
-            run = partial(self._captures[0].add, runner) if self._captures else runner.run
+            capture = self._captures.get(self._failures.thread)
+            run = partial(capture.add, runner) if capture else runner.run
             self._attempt(partial(run, command), runner.template.op, effects)
 
     def _attempt(self, action: Callable[[], None], op: Any, effects: Effects) -> None:
@@ -174,24 +201,33 @@ class Executor:
         else:
             self._failures.succeeded(effects)
 
+    def _bind(self, command: m.Bind) -> None:
+        self._store.table[command.ticket].bind(command.storages, command.objects)
+        self._failures.note_made([handle for _, handle in command.storages])
+
+    def _end_thread(self, _: m.EndThread) -> None:
+        self._captures.pop(self._failures.thread, None)
+        self._failures.end_thread()
+
     def _begin_capture(self, request: m.BeginCapture) -> None:
         capture = Capture(self._store, torch.device(request.device), request.pool)
         self._store.table[request.ticket] = capture
-        self._captures[:] = [capture]
+        self._captures[self._failures.thread] = capture
 
     def _replay(self, command: m.Replay) -> None:
         capture, failures = self._store.table[command.capture], self._failures
-        if not (failures.failed or failures.pending):
+        if not (failures.failed or failures.windows):
             try:
                 return capture.replay()  # type: ignore[no-any-return]
             except Exception as error:
-                self._fail(error, "a replayed graph", capture.effects())
-                return None
+                self._fail(error, "a replayed graph", None)
         effects = capture.effects()
-        failures.blame(effects.reads)
-        if failures.pending:  # It may hold an optimizer's step, which any error skips.
-            return failures.skip(effects, failures.pending[0])
-        return self._attempt(capture.replay, "a replayed graph", effects)
+        if cause := failures.blame(effects.reads) or failures.pending:
+            failures.skip(effects, cause)
+        else:
+            self._attempt(capture.replay, "a replayed graph", effects)
+        for handle in effects.replaces:  # They hold the results of an earlier replay.
+            failures.invalidate(handle, is_new=False)
 
     def _fail(self, error: Exception, op: Any, effects: Effects | None) -> m.ErrorReport:
         failure = self._failures.record(self._describe(error, op))
@@ -238,9 +274,9 @@ class Executor:
 
     def _ask(self, runner: Runner, command: m.Op) -> Any:
         failures = self._failures
-        effects = runner.effects(command) if failures.failed else None
-        if effects and failures.blame(effects.reads):
-            return None
+        effects = runner.effects(command) if failures.failed or failures.windows else None
+        if effects and failures.bar(effects):
+            return (True,) if runner.template.op in _CHECKS else None
         answer = run_and_describe(self._store, runner, command)
         if effects:
             failures.succeeded(effects)
@@ -252,7 +288,13 @@ class Executor:
         return made.mesh.door
 
     def _define(self, command: m.Define) -> None:
-        template = Template(*command.template)
+        try:
+            runner = self._runner_for(Template(*pickle.loads(command.template)))
+        except Exception as error:
+            runner = Unreadable(command.outputs, error, self._store)
+        self._store.table[command.handle] = runner
+
+    def _runner_for(self, template: Template) -> Runner:
         try:
             function = self._find(template.op)
         except Exception:  # Let each use raise it, and work once the operator is there.
@@ -260,7 +302,7 @@ class Executor:
             def function(*args: Any, **kwargs: Any) -> Any:
                 return self._find(template.op)(*args, **kwargs)
 
-        self._store.table[command.handle] = Runner(template, function, self._store)
+        return Runner(template, function, self._store)
 
     def _find(self, op: str | int) -> Any:
         if isinstance(op, str):

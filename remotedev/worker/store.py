@@ -1,13 +1,20 @@
 """Everything the client holds a handle to, and the views that its addresses stand for."""
 
 import weakref
+from collections.abc import Mapping
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from ..protocol import internals
 from ..protocol.tensors import HANDLE_MASK, Layout, extent, set_lazy_bits
+
+_OPAQUE = (
+    "this tensor is workspace that only its op's backward pass can read. "
+    "To see it, call the op inside dev.run()."
+)
 
 
 class Opaque(tuple[Layout, Any]):
@@ -47,9 +54,7 @@ class Store:
         if type(entry) is Opaque:
             if address == handle and entry[0] == layout:
                 return base
-            raise NotImplementedError(
-                "this tensor is workspace that only its op's backward pass can read"
-            )
+            raise NotImplementedError(_OPAQUE)
         dtype, shape, strides, conj, neg = layout
         offset = (address - handle) // dtype.itemsize
         if base.dtype is not dtype:
@@ -69,10 +74,20 @@ class Store:
         del self.reserved[handle]
         return entry
 
-    def nbytes(self, handle: int) -> int:
+    def values(self, address: int, layout: Layout) -> torch.Tensor:
+        """A view for what needs it to be just as the client thinks, as a copy does."""
+        if type(self.table.get(address & HANDLE_MASK)) is Opaque:
+            raise NotImplementedError(_OPAQUE)
+        return self.view(address, layout)
+
+    def storages(self) -> set[int]:
+        made = {handle for handle, entry in self.table.items() if isinstance(entry, tuple)}
+        return made | self.reserved.keys()
+
+    def nbytes(self, handle: int, freed: Mapping[int, Any] = MappingProxyType({})) -> int:
         if handle in self.reserved:
             return extent(self.reserved[handle][0])
-        entry = self.table.get(handle)
+        entry = self.table.get(handle) or freed.get(handle)
         return int(entry[1].untyped_storage().nbytes()) if type(entry) is tuple else -1
 
     def adopt(self, handle: int, tensor: torch.Tensor) -> None:

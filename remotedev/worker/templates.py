@@ -96,6 +96,8 @@ class Runner:
             return lambda command: from_bytes(command[position], *detail)
         layout, view = interned(detail), self._store.view
         self.tensors.append((position, layout, written))
+        if self.is_read:
+            return lambda command: self._store.values(command[position], layout)
         if written and self.waits:  # The op may resize it, so it gets an object of its own.
             return lambda command: view(command[position], layout).detach()
 
@@ -126,7 +128,8 @@ class Runner:
         else:
             result = self.function(*args, **kwargs) if kwargs else self.function(*args)
         self._calls += 1
-        if self._calls == _CALLS_BEFORE_UNROLLING and not (self._may_alias and self.outputs):
+        is_settled = not (self._may_resize or (self._may_alias and self.outputs))
+        if self._calls == _CALLS_BEFORE_UNROLLING and is_settled:
             self._unroll(type(result) is Tensor or not self.outputs)
         if not self.outputs:
             return
@@ -153,7 +156,7 @@ class Runner:
             vars(self)["run"] = flat
 
     def _call_and_compare(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Refuse an op that resizes an argument, which the client would not see."""
+        """The client would not see a change to an argument's shape or strides."""
         written = [tensor for tensor in self.written(args, kwargs) if not has_parts(tensor)]
         before = [tensor.detach() for tensor in written]
         result = self.function(*args, **kwargs)
@@ -163,7 +166,11 @@ class Runner:
             for tensor, old in resized:
                 tensor.data = old
             raise RuntimeError(_mismatch(got, expected))
-        self._may_resize = False
+        pairs = zip(written, before, strict=True)
+        restrided = [(x, old) for x, old in pairs if x.stride() != old.stride()]
+        for tensor, old in restrided:  # Some kernels give an `out=` the layout that they prefer.
+            tensor.data = old.copy_(tensor.clone())
+        self._may_resize = bool(restrided)
         return result
 
     def _separate(self, results: list[Any], arguments: list[Any]) -> None:
@@ -196,6 +203,26 @@ class Runner:
                 reads.append(handle)
         creates = [(command[position], layout) for _, position, layout, _ in self.outputs]
         return Effects(reads, writes, replaces, creates, self.device)
+
+
+class Unreadable(Runner):
+    """In place of a template that this worker cannot read. Each use of it fails."""
+
+    def __init__(self, outputs: int | None, error: Exception, store: Store) -> None:
+        def fail() -> None:
+            raise undecodable(error)
+
+        nothing: Layout = torch.uint8, (0,), (1,), False, False
+        made = None if outputs is None else [(0, nothing, False)] * outputs
+        super().__init__(Template("an op", "cpu", [], {}, [], False, None, made), fail, store)
+        self.outputs = [(0, -1 - n, nothing, False) for n in range(outputs or 0)]
+
+
+def undecodable(error: Exception) -> NotImplementedError:
+    return NotImplementedError(
+        f"the worker, with torch {torch.__version__}, cannot read a command ({error!r}). Use the "
+        "same torch version at both ends, and pass only plain values."
+    )
 
 
 def _conform(tensor: Any, layout: Layout, opaque: bool) -> tuple[Layout, Any]:

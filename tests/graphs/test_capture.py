@@ -116,3 +116,18 @@ def test_an_error_in_or_before_a_replay_is_late_and_costs_no_weight(dev, capture
     ids.zero_()
     graph.replay()
     assert weight.tolist() == [[2], [2]]
+
+
+@pytest.mark.parametrize("fault", ["in it", "before it"])
+def test_a_replay_that_does_not_run_leaves_no_earlier_result(dev, capture, fault):
+    ids, table = torch.tensor([1]).to(dev), torch.arange(3.0).to(dev)
+    graph, result = capture(lambda: table[ids])
+    graph.replay()
+    ids.fill_(9) if fault == "in it" else bad_lookup(dev)
+    graph.replay()
+    for use in dev.synchronize, result.item:
+        with pytest.raises(IndexError):
+            use()
+    ids.fill_(2)
+    graph.replay()
+    assert result.item() == 2

@@ -153,3 +153,13 @@ def test_the_first_compile_of_a_process():
         x = torch.ones(1).to(RemoteDevice("w"))
         assert torch.compile(torch.neg, backend="remote")(x) == -1
     """)
+
+
+def test_compiling_under_autocast(dev):
+    """`cat` has an autocast rule only for the CPU, and `sum` only for CUDA."""
+    x = torch.ones(4, 8, device=dev, requires_grad=True)
+    compiled = torch.compile(lambda x: (torch.cat([x, x]) @ x.T).sum(), backend="remote")
+    with torch.autocast(dev.type, torch.bfloat16):
+        loss = compiled(x)
+    loss.backward()
+    assert (loss.dtype, loss.item(), x.grad.unique().item()) == (torch.bfloat16, 256, 16)

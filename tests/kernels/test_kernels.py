@@ -271,3 +271,15 @@ def test_an_op_that_resizes_its_arguments(dev):
         return outputs, dict(fake_quantize.state_dict())
 
     assert_agrees(program, dev)
+
+
+def test_an_out_tensor_whose_kernel_prefers_another_layout(dev):
+    def program(device):
+        out = torch.zeros(2, 3, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
+        pad = torch.ops.aten.replication_pad2d
+        return [
+            pad(torch.randn(2, 3, 4, 4).to(device), [1] * 4, out=out).cpu().clone()
+            for _ in range(5)
+        ]
+
+    assert_agrees(program, dev)

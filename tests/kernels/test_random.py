@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from remotedev import DataParallel
+
 from ..support import assert_agrees, assert_same, counting, run_script
 
 
@@ -37,6 +39,29 @@ def test_a_seed_set_before_the_device_existed():
         remotedev.spawn("w")
         assert torch.equal(torch.rand(3, device=RemoteDevice("w")).cpu(), local)
     """)
+
+
+def test_unseeded_workers_draw_differently():
+    run_script("""
+        devices = ["cpu", *(RemoteDevice(remotedev.spawn(name).name) for name in "ab")]
+        assert len({torch.rand(1, dtype=torch.double, device=each).item() for each in devices}) == 3
+    """)
+
+
+def test_a_seed_reaches_the_cpu_beside_an_accelerator(accelerator):
+    torch.manual_seed(3)
+    assert_same(accelerator.run(lambda: torch.rand(2).tolist()), torch.rand(2).tolist())
+    following = accelerator.run(lambda x: (x * torch.rand(2)).tolist(), torch.ones(2))
+    assert_same(following, torch.rand(2).tolist())
+
+
+def test_seeded_replicas_drop_different_units_and_repeat(dev, other):
+    model, masks = DataParallel(torch.nn.Dropout(), [dev, other]), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        masks.append(torch.cat([model(torch.ones(2, 64)) for _ in range(2)]).cpu())
+    assert len(masks[0].unique(dim=0)) == 4
+    assert_same(*masks)
 
 
 def test_state_is_saved_and_restored(dev):

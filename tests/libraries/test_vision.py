@@ -1,8 +1,13 @@
+import sys
+
 import pytest
 import torch
 import torchvision
 from torchvision import ops
 
+import remotedev
+
+from .. import slow_link
 from ..support import assert_agrees
 
 BOXES = torch.tensor([[0, 0, 4, 4], [1, 0, 4, 4], [4, 4, 7, 7.0]])
@@ -51,3 +56,16 @@ def test_timm(dev, name):
         return out, next(model.parameters()).grad
 
     assert_agrees(program, dev, rtol=1e-3, atol=1e-4)
+
+
+def test_ultralytics_drops_no_detection_on_a_slow_link(monkeypatch, tmp_path):
+    monkeypatch.setenv("YOLO_OFFLINE", "true")  # No telemetry, and no look at the network.
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    from ultralytics.utils import nms
+
+    def program(device):
+        predictions = torch.rand(12, 6, 20) * torch.tensor([99, 99, 9, 9, 1, 1.0]).view(6, 1)
+        return nms.non_max_suppression(predictions.to(device))
+
+    with remotedev.connect("slow", slow_link.launcher(100, 20), python=sys.executable, threads=1):
+        assert_agrees(program, remotedev.RemoteDevice("slow"))

@@ -62,6 +62,31 @@ def test_one_line_is_enough(sshd):
     run_script(script, env=sshd.environment)
 
 
+def test_the_readmes_example_survives_running_out_of_memory(sshd):
+    script = f"""
+        def train(dev):
+            torch.manual_seed(0)
+            nn = torch.nn
+            model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)).to(dev)
+            optimizer, failed = torch.optim.AdamW(model.parameters(), eps=1e-3), []
+            for step, inputs in enumerate(torch.randn(6, 4, 8)):
+                try:
+                    optimizer.zero_grad()
+                    outputs = model(inputs.to(dev).repeat(2**32 if step == 2 else 1, 1))
+                    outputs.square().mean().backward()
+                    optimizer.step()
+                    outputs[0].to("cpu")
+                except RuntimeError as error:
+                    failed.append((step, "allocate" in str(error)))
+            return failed, model.cpu().state_dict()
+
+        ours = train(RemoteDevice("ssh://testbox/cpu?python={sys.executable}"))
+        torch.testing.assert_close(ours, train("cpu"))
+        print(ours[0])
+    """
+    assert run_script(script, env=sshd.environment).stdout == "[(2, True)]\n"
+
+
 @pytest.mark.parametrize("host", ["noisybox", "jumpedbox"])
 def test_login_noise_and_jump_hosts(sshd, host):
     with connect(sshd, host):

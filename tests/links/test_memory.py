@@ -42,7 +42,7 @@ def connected(heartbeat=30, read_size=1 << 20):
         timeout=30,
         heartbeat=heartbeat,
         on_end=lambda: None,
-        on_late_error=lambda _: None,
+        recover=lambda *_: None,
     )
     try:
         yield session, wires

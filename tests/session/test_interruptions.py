@@ -1,5 +1,6 @@
 """A signal at every point of planning, dispatch, copying and an optimizer step."""
 
+import faulthandler
 import io
 import itertools
 import signal
@@ -102,7 +103,7 @@ def test_ctrl_c_leaves_no_state_behind(dev, make, moments):
             assert thread_state() == before, moment
             assert (weights * 2).tolist() == list(range(0, 16, 2)), moment
     assert moment > 10
-    count = torch.zeros(1, device=dev)  # No transaction is left open to skip this.
+    count = torch.zeros(1, device=dev) + 1
     weights[torch.tensor([9])]
     count += 1
     with pytest.raises(IndexError):
@@ -128,3 +129,16 @@ def test_a_handler_saves_a_true_checkpoint(dev, make, moments):
     assert len(files) > 3
     for file in files:
         assert_same(torch.load(file, map_location="cpu"), torch.arange(8.0) + 100)
+
+
+def test_a_wait_keeps_a_handler_that_was_set_from_c(dev, tmp_path):
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with open(tmp_path / "stacks", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file)
+        try:
+            torch.ones(1, device=dev).item()
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, earlier)
+    assert "most recent call first" in (tmp_path / "stacks").read_text()

@@ -1,10 +1,13 @@
 """Fewer bytes and fewer waits: the cache of weights, compression, `fetch` and `iterate`."""
 
+import dataclasses
 import io
 import os
 import stat
 import sys
+import threading
 import time
+import types
 import warnings
 
 import pytest
@@ -76,6 +79,26 @@ def test_weights_cross_once(tmp_path):
         assert grown["round_trips"] == 0
         dev.synchronize()
     assert len(list(folder.iterdir())) == len(entries)
+
+
+def test_only_a_modules_weights_stay_and_only_two_versions_of_them(tmp_path):
+    def loaded(value):
+        torch.save(value, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), map_location=dev)
+
+    def kept():
+        dev.synchronize()
+        return {path.read_bytes() for path in tmp_path.iterdir()}
+
+    with connected(cache=tmp_path):
+        dev, model = RemoteDevice("narrow"), nn.Linear(37, 41, bias=False)
+        first, model.weight.grad = model.weight.detach().clone(), torch.randn(41, 37)
+        checkpoint = loaded({"weight": (second := torch.randn(41, 37)), "data": torch.randn(5000)})
+        assert kept() == set()
+        model.to(dev).load_state_dict(checkpoint, strict=False)
+        for _ in range(5):
+            model.load_state_dict({"weight": torch.randn(41, 37)})
+        assert kept() == {first.numpy().tobytes(), second.numpy().tobytes()}
 
 
 @pytest.mark.slow
@@ -187,6 +210,22 @@ def test_fetch_gives_the_values_of_its_moment_without_waiting(dev):
         assert value["x"].is_cpu
         assert (value["x"].tolist(), value["more"]) == ([[number] * 2] * 3, [number, "text"])
     assert_same(others.result(30), (torch.eye(2).to_sparse(), big.t()))
+
+
+def test_fetch_finds_tensors_in_any_object_and_copies_no_other(dev):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Metrics:
+        total: torch.Tensor
+        more: object
+
+    total, lock, history = torch.zeros(1, device=dev), threading.Lock(), [1]
+    future = remotedev.fetch(Metrics(total, types.SimpleNamespace(x=total, lock=lock, y=history)))
+    total += 1
+    history.append(2)
+    found = future.result(30)
+    assert (found.total.device.type, found.total.item(), found.more.y) == ("cpu", 0, [1])
+    assert found.more.x is found.total
+    assert found.more.lock is lock
 
 
 def test_a_late_error_reaches_the_future_and_still_the_program(dev):

@@ -7,7 +7,7 @@ import torch
 
 from ...native.choice import require_compiled_core
 from ...tensors import targets
-from ...wire.messages import KeepRandom
+from ...wire.messages import KeepRandom, SeedAll
 from .. import services
 from .devices import is_available
 
@@ -32,8 +32,8 @@ def manual_seed(seed: int) -> None:
 def manual_seed_all(seed: int) -> None:
     targets.seeds.clear()
     targets.seeds[None] = int(seed)
-    for target in targets.known():
-        services.set_random(target.index, 0, "seed", int(seed))
+    for session in targets.open_sessions():
+        session.submit(SeedAll(int(seed)))
 
 
 def seed() -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...kernels import transfers
+from ...kernels import weight_cache
 from ...native.base import is_remote
 
 
@@ -25,7 +25,7 @@ class _Moving:
         return getattr(self._source, name)
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        return transfers.as_weights(lambda: tensor.to(self._device))
+        return weight_cache.during(weight_cache.Load(), lambda: tensor.to(self._device))
 
     def __getitem__(self, key: Any) -> Any:
         return self._moved(self._source[key])

@@ -111,7 +111,8 @@ int64_t generator_handle(const c10::GeneratorImpl* generator) {
 void share(PyObject* objects) {
   Py_IncRef(objects);
   const auto item = [objects](int index) { return PyTuple_GetItem(objects, index); };
-  remotedev::shared = {item(0), item(1), item(2), item(3), item(4), item(5)};
+  remotedev::shared = {
+      item(0), item(1), item(2), item(3), item(4), item(5), PyLong_AsUnsignedLong(item(6))};
 }
 
 void front_with_plans(const char* name, bool exact) {

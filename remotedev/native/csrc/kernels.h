@@ -113,9 +113,14 @@ class PlannedKernel final : public c10::OperatorKernel {
   // As `Queue.submit`.
   static void submit(const Plan& plan, const Call& described) {
     static PyObject* const spill = PyUnicode_InternFromString("spill");
+    static PyObject* const append = PyUnicode_InternFromString("append");
     const Ref command = described.command(plan.handle);
     PyObject* queue = plan.lane.queue.get();
-    PyList_Append(plan.lane.items.get(), command.get());
+    if (PyThread_get_thread_ident() == shared.main_thread) {
+      PyList_Append(plan.lane.items.get(), command.get());
+    } else {
+      call(checked(PyObject_GetAttr(queue, append)).get(), command.get());
+    }
     if (is_due(plan.lane)) {
       call(checked(PyObject_GetAttr(queue, spill)).get());
     }
@@ -177,7 +182,9 @@ class AutocastKernel final : public c10::OperatorKernel {
       }
     }
     if (casts->empty()) {
-      return op.redispatchBoxed(keys.remove(autocast), stack);
+      // A call by key, as after a miss, comes with the keys above this one too.
+      return op.redispatchBoxed(
+          keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, autocast), stack);
     }
     const c10::impl::ExcludeDispatchKeyGuard once(autocast);
     auto dtype = casts->begin();

@@ -14,11 +14,13 @@ void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 int PyGILState_Ensure();
 void PyGILState_Release(int);
+unsigned long PyThread_get_thread_ident();
 PyObject* PyBool_FromLong(long);
 PyObject* PyFloat_FromDouble(double);
 double PyFloat_AsDouble(PyObject*);
 PyObject* PyLong_FromLongLong(long long);
 long long PyLong_AsLongLong(PyObject*);
+unsigned long PyLong_AsUnsignedLong(PyObject*);
 PyObject* PyUnicode_InternFromString(const char*);
 PyObject* PyTuple_New(std::ptrdiff_t);
 PyObject* PyTuple_GetItem(PyObject*, std::ptrdiff_t);
@@ -77,6 +79,7 @@ class Ref {
 // What `CompiledCore.connect_fast_path` hands over, for good.
 struct Shared {
   PyObject *errors, *live, *next_handle, *follow_settings, *noted_births, *clock;
+  unsigned long main_thread;
 };
 inline Shared shared{};
 

@@ -33,7 +33,7 @@ class Collectives:
                 tensors = _Tensors(self._store, command, member)
             except Exception as problem:
                 self._fail(problem, command.name, None)
-        error = failures.pending[0].error if failures.pending else None
+        error = failures.pending.error if failures.pending else None
         try:
             _exchange(member, command, tensors, error)
         except Refused as refusal:
@@ -41,9 +41,9 @@ class Collectives:
         except Exception as problem:
             self._fail(problem, command.name, None)
         if failures.pending:
-            failures.skip(effects, failures.pending[0])
+            failures.skip(effects, failures.pending)
             for handle in effects.writes if command.is_fresh else ():
-                failures.ruin(handle)
+                failures.invalidate(handle)
         else:
             failures.succeeded(effects)
 
@@ -64,7 +64,7 @@ class _Tensors:
         def ready(tensor: Tensor) -> Tensor:
             return tensor.resolve_conj().resolve_neg().to(device).contiguous()
 
-        self.source: Any = command.source and ready(store.view(*command.source))
+        self.source: Any = command.source and ready(store.values(*command.source))
         self._home: Any = None
         self.result: Any = None
         if command.result:

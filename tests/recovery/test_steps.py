@@ -1,7 +1,7 @@
 """After a late error is caught, training is where it would be after catching it locally."""
 
 import copy
-import io
+import gc
 import random
 
 import pytest
@@ -10,8 +10,12 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
+from remotedev.recovery import journal
+from remotedev.tensors import targets
+
 from ..support import assert_same, bad_lookup, counting, host
 
+pytestmark = pytest.mark.filterwarnings("ignore:in-place writes")
 LATE = IndexError, RuntimeError
 
 
@@ -86,7 +90,7 @@ def train(device, kind, options, scaled, seed):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize(("kind", "options"), all_optimizers())
+@pytest.mark.parametrize(("kind", "options"), list(all_optimizers()))
 def test_training_with_failures_at_random_steps(request, dev, kind, options, scaled):
     scaled &= kind is not optim.LBFGS  # Torch's scaler takes no closure.
     for seed in range(20) if request.config.getoption("--full") else [1 + scaled]:
@@ -123,11 +127,11 @@ def test_an_interrupted_step_is_closed(dev):
     with pytest.raises(KeyboardInterrupt):
         stepped(dev, Interrupted)
     count = torch.zeros(1, device=dev)
-    bad_lookup(dev)
     count += 1
+    bad_lookup(dev)
     with pytest.raises(IndexError):
         dev.synchronize()
-    assert count.item() == 1
+    assert (count.item(), targets.resolve(dev).session.thread().unfinished) == (1, [])
 
 
 def test_a_step_that_fails_keeps_what_it_had_changed_and_loses_no_weight(dev):
@@ -165,7 +169,7 @@ def test_steps_keep_no_memory_alive(dev):
     with counting(dev) as grown:
         for _ in range(20):
             optimizer.step()
-    assert grown["round_trips"] == 20
+    assert grown["round_trips"] == 0
     assert torch.remote.memory_allocated(dev) - before == 3 * weight.nbytes
     weight, optimizer = stepped(dev, size=2**20)
     optimizer.step()
@@ -173,16 +177,17 @@ def test_steps_keep_no_memory_alive(dev):
     assert torch.remote.memory_allocated(dev) == before
 
 
-def test_only_the_worker_with_the_failure_skips_its_part_of_a_step(dev, other):
+@pytest.mark.parametrize("failing", [0, 1])
+def test_every_worker_skips_its_part_of_a_step(dev, other, failing):
     weights = [nn.Parameter(torch.zeros(1, device=device)) for device in (dev, other)]
     for weight in weights:
         weight.grad = torch.ones_like(weight)
-    bad_lookup(dev)
+    bad_lookup(weights[failing].device)
     (optimizer := optim.Adam(weights, lr=1)).step()
     with pytest.raises(IndexError):
         dev.synchronize()
-    assert [round(weight.item()) for weight in weights] == [0, -1]
-    assert list(optimizer.state) == weights[1:]
+    assert [round(weight.item()) for weight in weights] == [0, 0]
+    assert not optimizer.state
 
 
 @pytest.mark.parametrize("call", ["one_hot", "backward"])
@@ -216,19 +221,99 @@ def test_a_model_can_be_rescued_and_keeps_its_earlier_gradients(dev):
     assert [p.grad and p.grad.item() for p in model.parameters()] == [None, 1, None, None]
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_failed_save_leaves_the_earlier_file(dev, tmp_path, zipped):
-    path, good = tmp_path / "checkpoint", {"w": torch.ones(2, device=dev)}
-    torch.save(good, path)
-    failed = bad_lookup(dev)
-    for state in (
-        good,
-        good | {"loss": [failed]},
-    ):  # An error that is pending, then one that was raised.
-        with pytest.raises(IndexError):
-            torch.save(state, path, _use_new_zipfile_serialization=zipped)
-        assert_same(torch.load(path), good)
+def test_the_programs_own_changes_to_an_optimizer_are_kept(dev):
+    _, optimizer = stepped(dev)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
     bad_lookup(dev)
-    torch.save(torch.ones(1), io.BytesIO())  # It has nothing to do with the worker.
+    optimizer.step()
+    scheduler.step()
+    optimizer.param_groups[0]["lr"] = 0.25
+    optimizer.add_param_group({"params": [torch.ones(1, device=dev)], "lr": 0.5})
     with pytest.raises(IndexError):
         dev.synchronize()
+    assert ([group["lr"] for group in optimizer.param_groups], scheduler.last_epoch) == (
+        [0.25, 0.5],
+        0,
+    )
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_conversion_after_a_failure_loses_nothing(dev, has_stepped):
+    model = nn.BatchNorm1d(4).to(dev)
+    expected = host(dict(model.state_dict()))
+    x = bad_lookup(dev)
+    if has_stepped:
+        model(x.expand(2, 4)).sum().backward()
+        optim.SGD(model.parameters()).step()
+    model.half()
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert (
+        model.weight.dtype
+        == model.running_var.dtype
+        == (torch.float if has_stepped else torch.half)
+    )
+    assert_same(dict(model.float().state_dict()), expected)
+
+
+def test_a_conversion_that_runs_out_of_memory_loses_no_weight(dev):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)).to(dev)
+    model[0].register_buffer("huge", torch.ones(1, device=dev).expand(2**36))
+    expected = host(list(model.parameters()))
+    model.double()
+    with pytest.raises(RuntimeError, match="allocate"):
+        dev.synchronize()
+    assert [each.dtype for each in model.parameters()] == [torch.double] * 2 + [torch.float] * 2
+    assert_same(
+        ([each.float() for each in model.parameters()], model[0].huge[0].item()), (expected, 1.0)
+    )
+
+
+def test_a_model_that_is_newer_than_the_failure_trains_on(dev):
+    bad_lookup(dev)
+    weight, optimizer = stepped(dev, lambda p: optim.Adam(p, lr=1))
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert (weight.round().tolist(), optimizer.state[weight]["step"]) == ([0] * 3, 1)
+    assert weight.grad.tolist() == [1] * 3
+
+
+def test_a_step_that_runs_out_of_memory_does_not_count_for_what_it_missed(dev):
+    class Faulty(optim.Optimizer):
+        def step(self, failing=None):
+            for number, p in enumerate(self.param_groups[0]["params"]):
+                state = self.state[p] = self.state[p] or {"steps": 0, "sum": torch.zeros_like(p)}
+                state["steps"] += 1
+                state["sum"].add_(1)
+                number == failing and bad_lookup(dev)
+
+    optimizer = Faulty([torch.ones(1, device=dev) for _ in range(3)], {})
+    optimizer.step()
+    optimizer.step(failing=1)
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    states = optimizer.state.values()
+    assert [(each["steps"], each["sum"].item()) for each in states] == [(2, 2), (2, 2), (1, 1)]
+
+
+def test_frozen_objects_are_recovered_and_tracked_ones_can_be_swapped(dev):
+    moved, made = nn.Linear(4, 1).to(dev), nn.Linear(4, 1, device=dev)
+    gc.freeze()
+    (moved(x := bad_lookup(dev)) * made(x)).sum().backward()
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert moved.weight.grad is made.weight.grad is None
+    torch.utils.swap_tensors(moved.bias, nn.Parameter(torch.zeros(1, device=dev)))
+    assert moved.bias.item() == 0
+
+
+def test_a_program_that_never_waits_gets_the_error_once_the_journal_is_full(dev, monkeypatch):
+    monkeypatch.setattr(journal, "_MOST_CHANGES", 50)
+    weight, optimizer = stepped(dev)
+    for _ in range(99):
+        optimizer.step()
+    bad_lookup(dev)
+    with pytest.raises(IndexError):
+        for _ in range(60):
+            optimizer.step()
+    assert optimizer.state[weight]["step"] == 100

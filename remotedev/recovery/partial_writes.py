@@ -9,7 +9,7 @@ from .. import internals
 from ..protocol.tensors import HANDLE_MASK
 from ..session.session import Session
 from ..session.waits import user_frame
-from ..wire.messages import Unfinished
+from ..wire.messages import Invalidate
 
 _REMEMBERED = 8
 sites: dict[int, Any] = {}  # Where in the program the newest blank tensors were made.
@@ -28,4 +28,4 @@ def note(handle: int) -> None:
 
 def note_write(session: Session, address: int) -> None:
     if (site := sites.get(address & HANDLE_MASK)) and site == _site():
-        session.submit(Unfinished(address & HANDLE_MASK))
+        session.submit(Invalidate(address & HANDLE_MASK))

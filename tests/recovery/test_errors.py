@@ -2,7 +2,8 @@
 
 import copy
 import os
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import types
 
 import pytest
 import torch
@@ -11,8 +12,13 @@ from torch import nn
 
 import remotedev
 from remotedev import ConnectError, RemoteError, WorkerLost
+from remotedev.ops.dispatch import kernel_for
+from remotedev.ops.operators import Operator
+from remotedev.tensors import targets
 
 from ..support import assert_same, bad_lookup, counting, host, run_script
+
+pytestmark = pytest.mark.filterwarnings("ignore:in-place writes")
 
 MISTAKES = {
     "broadcast": lambda new: new(2, 3) + new(4),
@@ -35,6 +41,25 @@ MISTAKES = {
     "masked fill": lambda new: new(2, 3).masked_fill(new(4).bool(), 0),
     "foreach": lambda new: torch._foreach_add_([new(2)], [new(3)]),
     "attention": lambda new: F.scaled_dot_product_attention(*[new(1, 1, 2, 4)] * 3, new(3, 3)),
+    "indexed shape": lambda new: new(4, 3).__setitem__(new(2).long(), new(5)),
+    "indexed dtype": lambda new: new(4, 3).__setitem__(new(2).long(), new(2, 3).double()),
+    "indexed apart": lambda new: new(2, 3, 4).__setitem__(([0], slice(None), [1]), new(3, 2)),
+    "masked shape": lambda new: new(4, 3).__setitem__(new(4).bool(), new(4, 2)),
+    "mask shape": lambda new: new(4, 3).index_put_([new(3).bool()], new(3)),
+    "indices": lambda new: new(4, 3).index_put_([new(2).long(), new(3).long()], new(1)),
+    "index_add": lambda new: new(4, 3).index_add_(0, new(2).long(), new(2, 4)),
+    "index_add dtype": lambda new: new(4).index_add_(0, new(2).long(), new(2).double()),
+    "index_copy": lambda new: new(4, 3).index_copy_(0, new(2).long(), new(3, 3)),
+    "index_copy dtype": lambda new: new(4).index_copy_(0, new(2).long(), new(2).double()),
+    "index_fill": lambda new: new(4).index_fill_(0, new(2), 1),
+    "index_reduce": lambda new: new(4).index_reduce_(0, new(2).long(), new(3), "amax"),
+    "scatter": lambda new: new(4).scatter_(0, new(2).long(), new(2).double()),
+    "scatter_add": lambda new: new(4).scatter_add_(0, new(3).long(), new(2)),
+    "masked_scatter": lambda new: new(4).masked_scatter_(new(4).bool(), new(4).double()),
+    "masked_scatter mask": lambda new: new(4).masked_scatter_(new(3).bool(), new(4)),
+    "masked_fill_": lambda new: new(4).masked_fill_(new(3).bool(), 1),
+    "put": lambda new: new(4).put_(new(2).long(), new(3)),
+    "put dtype": lambda new: new(4).put_(new(2).long(), new(2).double()),
     "cholesky": lambda new: torch.linalg.cholesky(-new(2, 2)),
 }
 
@@ -50,7 +75,7 @@ def test_a_mistake_raises_at_its_own_line(dev, name):
 def test_a_late_error_keeps_its_type_and_names_op_and_worker(linked):
     independent = torch.ones(2, device=linked)
     failed = bad_lookup(linked) + 1
-    independent += 1
+    independent = independent + 1
     with pytest.raises(IndexError, match=f"(?s)index out of range.*embedding.*'{linked.worker}'"):
         independent.cpu()
     assert independent.tolist() == [2, 2]
@@ -80,15 +105,14 @@ def test_later_errors_are_mentioned(dev):
         dev.synchronize()
 
 
-@pytest.mark.parametrize("width", [4, 2000])
-def test_loading_weights_after_an_unseen_error_is_not_dropped(dev, width):
-    model, saved = nn.Linear(width, width).to(dev), nn.Linear(width, width).state_dict()
-    with torch.no_grad():
-        model.weight += bad_lookup(dev).sum()
-    model.load_state_dict(saved)
-    with pytest.raises(IndexError):
+def test_a_write_that_did_not_depend_on_it_is_skipped_with_a_warning(dev):
+    average = torch.ones(2, device=dev)
+    bad_lookup(dev)
+    average.mul_(0.9)
+    fresh = torch.zeros(2, device=dev).add_(3)
+    with pytest.warns(RuntimeWarning, match="were skipped"), pytest.raises(IndexError):
         dev.synchronize()
-    assert_same(model.state_dict(), saved)
+    assert (average.tolist(), fresh.tolist()) == ([1, 1], [3, 3])
 
 
 OPTIMIZERS = {
@@ -155,30 +179,11 @@ def test_blocking_mode_raises_at_the_line():
     assert run_script(script, env=os.environ | {"REMOTEDEV_BLOCKING": "1"}).stdout == "at once\n"
 
 
-def test_an_error_that_no_wait_raised_is_printed_at_exit():
-    done = run_script("""
-        remotedev.spawn("w")
-        dev = RemoteDevice("w")
-        torch.ones(3).to(dev)[torch.tensor([7]).to(dev)]
-    """)
-    assert "never raised: IndexError" in done.stderr
-
-
 def test_the_kinds_of_error(dev):
     assert ConnectError.__base__ is WorkerLost.__base__ is RemoteError
     assert RemoteError.__base__ is RuntimeError
     with pytest.raises(RemoteError, match="OnlyThere: why"):
         dev.run(exec, "class OnlyThere(Exception): pass\nraise OnlyThere('why')", {})
-
-
-@pytest.mark.parametrize("wait", ["read", "synchronize", "run"])
-def test_any_wait_on_any_thread_raises_it_once(dev, wait):
-    x = torch.ones(1, device=dev)
-    action = {"read": x.item, "synchronize": dev.synchronize, "run": lambda: dev.run(int)}[wait]
-    bad_lookup(dev)
-    with ThreadPoolExecutor() as pool:
-        assert isinstance(pool.submit(action).exception(), IndexError)
-    action()
 
 
 def test_learning_a_layout_raises_no_error(dev):
@@ -200,7 +205,46 @@ def test_overwriting_mends_a_failed_tensor(dev, overwrite):
     assert getattr(failed, overwrite)(*arguments).tolist() == [[0] * 4]
 
 
-def test_closing_prints_an_error_that_no_wait_raised(capsys):
-    with remotedev.spawn("closing"):
+def test_closing_raises_it_unless_that_would_hide_another(capsys):
+    with pytest.raises(KeyError), remotedev.spawn("closing") as worker:
         bad_lookup(remotedev.RemoteDevice("closing"))
+        raise KeyError
     assert "never raised: IndexError" in capsys.readouterr().err
+    worker.close()
+
+
+def test_a_command_that_the_worker_cannot_read_fails_alone(dev):
+    class OnlyHere(int):
+        def __reduce__(self):
+            return getattr, (int, "only_here")
+
+    kept, session = torch.ones(2, device=dev), targets.resolve(dev).session
+    with pytest.raises(NotImplementedError, match="cannot read a command"):
+        torch.remote.set_per_process_memory_fraction(OnlyHere(), dev)
+    with pytest.raises(AttributeError, match="pickle"):
+        torch.remote.set_per_process_memory_fraction(lambda: 1, dev)
+    unreadable = kernel_for(Operator("aten::clone", predictor=lambda args, _: args[0]))
+    failed = unreadable(kept, (OnlyHere(),))
+    for use in session.synchronize, failed.cpu:
+        with pytest.raises(NotImplementedError, match="cannot read a command"):
+            use()
+    assert kept.tolist() == [1, 1]
+
+
+def test_constants_do_not_depend_on_what_has_imported_torch(dev, monkeypatch):
+    (impostor := types.ModuleType("impostor")).torch = torch
+    monkeypatch.setitem(sys.modules, "__mp_main__", impostor)
+    for name in [name for name in sys.modules if name != "__mp_main__"]:
+        sys.modules[name] = sys.modules.pop(name)  # Pickle takes the first that has the name.
+    x = torch.arange(77.0, device=dev).view(7, 11)
+    assert_same(x.t().contiguous(), x.cpu().t())
+    assert dev.run(str, torch.channels_last) == "torch.channels_last"
+
+
+def test_reading_a_mispredicted_workspace_result_raises(dev, other):
+    weight = torch.ones(4, device=dev)
+    for read in torch.Tensor.cpu, lambda mean: mean.to(other).cpu():
+        x = torch.ones(2, 4, device=dev, dtype=torch.bfloat16)
+        with pytest.raises(NotImplementedError, match="workspace"):
+            read(torch.native_layer_norm(x, [4], weight, weight, 1e-5)[1])
+    assert weight.tolist() == [1] * 4
