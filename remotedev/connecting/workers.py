@@ -303,7 +303,7 @@ def _close_for_good(workers: list[Worker]) -> None:
     """Where no line of the program's could catch an error."""
     for worker in workers:
         if error := worker._end():
-            raising.report_unraised(error, fails_program=True)
+            raising.report_unraised(error, fails_program=worker._session.has_lost_work)
 
 
 def _after_fork() -> None:

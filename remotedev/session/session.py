@@ -320,6 +320,11 @@ class Session:
             return None
         return reports.rebuild_error(errors[0] | {"late": [], "later": errors[1:]})
 
+    @property
+    def has_lost_work(self) -> bool:
+        """By its unraised errors. Among threads, a result that nobody reads may be abandoned."""
+        return self._connection.unraised.cost_writes or not self._threads.has_others
+
     def _finish_work(self, patience: float) -> None:
         self.thread().is_capturing, deadline = False, time.monotonic() + patience
         with contextlib.suppress(RemoteError):

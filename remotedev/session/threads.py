@@ -43,6 +43,7 @@ class Threads:
         """`on_end` runs on each thread but the main one, as that ends."""
         self.main = ThreadState(0)
         self.all = {0: self.main}
+        self.has_others = False
         self._local = threading.local()
         self._on_end = on_end
 
@@ -52,6 +53,7 @@ class Threads:
         own = vars(self._local)
         if "state" not in own:
             state = own["state"] = ThreadState(_next_number())
+            self.has_others = True
             self.all[state.number], own["lifetime"] = state, _Lifetime(lambda: self._end(state))
         return own["state"]  # type: ignore[no-any-return]
 

@@ -494,6 +494,7 @@ class Unraised(Event):
 
     threads: list[int]
     errors: list[Any]
+    cost_writes: bool  # Whether a write to an older tensor was lost.
 
 
 @dataclass

@@ -122,7 +122,10 @@ class Failures:
             window.made.add(handle)
         for handle in effects.writes:
             if handle in window.older:
+                is_news = not window.unwritten
                 window.unwritten.setdefault(handle, self._position())
+                if is_news:
+                    self._tell_client()
             else:
                 self.failed.setdefault(handle, cause)
 
@@ -202,4 +205,5 @@ class Failures:
         """At once, since it may close the worker before the rest of its queue has run."""
         waiting = (failure for window in self.windows.values() for failure in window.failures)
         errors = [failure.error for failure in (*self._of_ended_threads, *waiting)]
-        self._announce(Unraised(list(self.windows), errors[:_MAX_PENDING]))
+        costly = self._of_ended_threads or any(each.unwritten for each in self.windows.values())
+        self._announce(Unraised(list(self.windows), errors[:_MAX_PENDING], bool(costly)))

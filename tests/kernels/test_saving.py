@@ -78,8 +78,8 @@ def test_links_modes_pipes_and_errors_are_as_with_torch_alone(dev, tmp_path):
     assert torch.load(path).tolist() == [2, 2]
 
     os.mkfifo(pipe := tmp_path / "pipe")
-    (writer := threading.Thread(target=torch.save, args=(x, pipe))).start()
-    assert torch.load(io.BytesIO(pipe.read_bytes())).tolist() == [1, 1]
-    writer.join()
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        torch.save(x, pipe)
+        assert torch.load(io.BytesIO(reader.read())).tolist() == [1, 1]
     with pytest.raises(RuntimeError, match=r"Parent directory .*absent does not exist"):
         torch.save(x, tmp_path / "absent" / "file")
