@@ -1,5 +1,6 @@
 """Joins a graph that the worker keeps to the client's autograd graph, as one node."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from .. import internals
 from ..ops import shape_rules
 from ..ops.dispatch import kernel_for
 from ..ops.operators import ALL_GROUPS, Operator
+from ..protocol.internals import version_of
 from ..protocol.tensors import has_parts, layout_of, packed
 
 
@@ -51,6 +53,10 @@ class OnWorker(torch.autograd.Function):
         # checkpointing free the graph. A hook that copies the token would lose it, though.
         ctx.save_for_backward(recording.token, *recording.inputs)
         ctx.token = recording.token if _offloads_saved_tensors() else None
+        # Torch does not check what a hook has packed, and the worker leaves the check to us.
+        is_offloaded = ctx.token is not None
+        unchanged = (t for t in recording.inputs if all(t is not r for r in recording.rewritten))
+        ctx.versions = [(weakref.ref(t), version_of(t)) for t in unchanged] if is_offloaded else []
         ctx.mark_dirty(*recording.rewritten)
         ctx.set_materialize_grads(False)
         ctx.masks = None if any(map(has_parts, recording.inputs)) else recording.masks
@@ -61,6 +67,11 @@ class OnWorker(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         token, *inputs = ctx.saved_tensors
+        if any((t := ref()) is not None and version_of(t) != then for ref, then in ctx.versions):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation. Edit a clone of it, or edit it after backward."
+            )
         keep = internals.keeps_graph()
         if ctx.token is not None:
             token, ctx.token = ctx.token, ctx.token if keep else None

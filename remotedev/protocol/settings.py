@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.backends import mha, opt_einsum
 
-from .internals import flag, get_precision, set_precision
+from .internals import einsum_flags, flag, get_precision, set_precision
 
 
 class Setting(NamedTuple):
@@ -28,6 +29,19 @@ def _precisions(default: str, *scopes: str) -> dict[str, Setting]:
 def _reduction(name: str) -> Setting:
     getter, setter = flag(name)
     return Setting(getter, lambda value: setter(*value), (True, True))
+
+
+def _einsum(name: str, default: Any) -> Setting:
+    # Not its properties, which refuse some orders of assignment.
+    return Setting(
+        partial(einsum_flags.get, name), partial(einsum_flags.__setitem__, name), default
+    )
+
+
+def _library(name: str) -> Setting:
+    getter, setter = flag(name)
+    first = getter()
+    return Setting(lambda: int(getter()), lambda code: setter(type(first)(code)), int(first))
 
 
 def _flushes_denormals() -> bool:
@@ -56,6 +70,7 @@ def _get_cudnn_tf32() -> bool | None:
         return None
 
 
+_HAS_OPT_EINSUM = opt_einsum.is_available()
 get_determinism = flag("deterministic_algorithms")[0]
 get_warn_only = flag("deterministic_algorithms_warn_only", "deterministic_algorithms")[0]
 
@@ -68,6 +83,9 @@ GROUPS: dict[str, dict[str, Setting]] = {
         "flush denormal": Setting(_flushes_denormals, torch.set_flush_denormal, False),
     },
     "along with the others": {
+        "cpu fp16 reduction": Setting(*flag("cpu_allow_fp16_reduced_precision_reduction"), False),
+        "linalg library": _library("linalg_preferred_backend"),
+        "quantized engine": Setting(*flag("qengine"), flag("qengine")[0]()),
         "fill empty": Setting(*flag("deterministic_fill_uninitialized_memory"), True),
         "matmul precision": Setting(
             _get_matmul_precision, torch.set_float32_matmul_precision, "highest"
@@ -97,6 +115,12 @@ GROUPS: dict[str, dict[str, Setting]] = {
         "cudnn attention": Setting(*flag("cudnn_sdp_enabled", "sdp_use_cudnn"), True),
         "math reduction": Setting(*flag("math_sdp_allow_fp16_bf16_reduction"), False),
         "attention order": Setting(*flag("sdp_priority_order"), [1, 2, 0, 3, 4]),
+    },
+    # Torch's Python code reads these, so they matter only to Python that runs on a worker.
+    "python": {
+        "mha fast path": Setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled, True),
+        "opt_einsum": _einsum("enabled", _HAS_OPT_EINSUM),
+        "opt_einsum strategy": _einsum("strategy", "auto" if _HAS_OPT_EINSUM else None),
     },
 }
 _ALL = {name: setting for group in GROUPS.values() for name, setting in group.items()}

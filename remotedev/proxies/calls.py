@@ -1,6 +1,7 @@
 """One Python call on a worker: a command, a reply, and bringing its side effects back."""
 
-import warnings
+import pickle
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import RemoteError
 from ..internals import breaks_graphs
 from ..kernels import recordings
 from ..ops import settings
-from ..protocol.internals import pytree_nodes
+from ..protocol import generators
+from ..protocol.internals import gradient_hooks, pytree_nodes
 from ..session import reports
 from ..session.connection import Ticket
 from ..tensors.replies import Reply
 from ..tensors.targets import TYPE, Target
 from ..wire.calls import Call, CallResults
+from .changes import Edits
 from .pickling import Packer, Proxies
 
 
@@ -46,16 +48,9 @@ def call(
     *,
     keep_result: bool = False,
     watch: bool = True,
-    refuse_changes: bool = False,
 ) -> Any:
     """Call a function, or the worker's own function of that name."""
-    started = start(packer, function, args, kwargs, keep_result=keep_result, watch=watch)
-    result = finish(started)
-    if changed := started.ticket.value["changed"]:
-        _report_lost_changes(
-            [kwargs[k] if isinstance(k, str) else args[k] for k in changed], refuse_changes
-        )
-    return result
+    return finish(start(packer, function, args, kwargs, keep_result=keep_result, watch=watch))
 
 
 class Started(NamedTuple):
@@ -90,11 +85,31 @@ def start(
         grad_enabled=torch.is_grad_enabled(),
         inference=torch.is_inference_mode_enabled(),
         autocast=autocast,
-        watch_arguments=watch and not keep_result,
+        watch=watch,
+        streams=_streams() if packer.draws and packer.follows_streams else {},
+        hooked=_hooked(packer),
         keep_result=keep_result,
     )
     settings.follow_all()
+    settings.check(("python",))
     return Started(packer, session.request(request))
+
+
+def _streams() -> dict[str, bytes]:
+    names = [name for name in generators.GLOBAL_STREAMS if name.partition(".")[0] in sys.modules]
+    return {n: pickle.dumps(generators.state_of(generators.global_generator(n))) for n in names}
+
+
+def _hooked(packer: Packer) -> list[Any]:
+    found: list[Any] = []
+    for index, copy in enumerate(packer.inputs):
+        tensor = packer.originals.get(index, copy)
+        is_tracked = isinstance(tensor, Tensor) and tensor.requires_grad
+        if is_tracked and tensor.is_leaf and any(gradient_hooks(tensor)):
+            found.append(index)
+    for index, mirror in enumerate(packer.mirrors):
+        found += [(index, n) for n, node in mirror.hooked_nodes() if node is not packer.caller]
+    return found
 
 
 def finish(started: Started, *, counted: bool = True) -> Any:
@@ -109,19 +124,9 @@ def finish(started: Started, *, counted: bool = True) -> Any:
     reply = CallReply(packer, ticket)
     result = reply.read()
     reply.bring_back_changes()
+    if error := ticket.value["raised"]:
+        raise session.decoding(reports.rebuild_error, error | {"op": "Call", "on": session.name})
     return result
-
-
-def _report_lost_changes(arguments: list[Any], refuse: bool) -> None:
-    names = " and a ".join(type(argument).__name__ for argument in arguments)
-    message = (
-        f"the call changed a {names} in place, but only the worker's copy of it, so yours does not "
-        "show the change. Make it on the worker with dev.create() and pass that, or use what the "
-        "call returns."
-    )
-    if refuse:
-        raise RemoteError(message)
-    warnings.warn(message, stacklevel=5)
 
 
 class CallReply(Reply):
@@ -132,6 +137,8 @@ class CallReply(Reply):
         self.packer = packer
         self._gradients: list[tuple[int, Any]] = []
         self._cut_off: list[Tensor] = []
+        self._edits: Edits | None = None
+        self._streams: dict[str, Any] = {}
         self._recording: recordings.Recording | None = None
         self.tags |= {
             "container": self._container,
@@ -159,6 +166,9 @@ class CallReply(Reply):
             self.packer.mirrors[index].refresh(self, description)
         self._gradients = [(i, self.decode(node)) for i, node in self.message["gradients"]]
         value = super().contents()
+        self._streams = self.decode(self.message["streams"])
+        if changes := self.message["changes"]:
+            self._edits = Edits(self.packer, self, changes)
         if graph := self.message["graph"]:
             outputs = [self.decode(name) for name in graph["outputs"]]
             self._recording = recordings.Recording(
@@ -194,6 +204,11 @@ class CallReply(Reply):
                 interior.append((tensor, gradient.to(tensor.device)))
         if interior:  # The call ran backward as far as its arguments. The rest of the way is here.
             torch.autograd.backward(*zip(*interior, strict=True))
+        for name in generators.GLOBAL_STREAMS:
+            if name in self._streams:
+                generators.set_state(generators.global_generator(name), self._streams[name])
+        if self._edits:
+            self._edits.apply()
 
 
 def _copy_back(original: Tensor, copy: Tensor) -> None:

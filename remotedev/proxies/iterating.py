@@ -6,6 +6,7 @@ from typing import Any
 
 from ..protocol.internals import tree_leaves
 from ..protocol.tensors import tensors_in
+from ..session.interrupts import uninterrupted
 from ..tensors.targets import Target
 from ..wire.calls import CallAhead
 from . import calls
@@ -16,8 +17,14 @@ _MOST_AHEAD = 16
 _MOST_BYTES_AHEAD = 256 << 20
 
 
+def _packer(target: Target) -> Packer:
+    packer = Packer(PROXIES, target, lambda _: None)
+    packer.follows_streams = False  # Draws that are made ahead have no place in the client's order.
+    return packer
+
+
 class RemoteIterable:
-    """Each loop over it is a new pass, as over a `DataLoader`. `next` works on it too."""
+    """Loops over it go as they would over the iterable itself. `next` works on it too."""
 
     def __init__(self, target: Target, factory: Any, args: Any, kwargs: Any) -> None:
         if not callable(factory):
@@ -25,40 +32,66 @@ class RemoteIterable:
                 f"iterate takes a function or class that builds the iterable, not {factory!r:.80}"
             )
         self._target = target
-        self._source = calls.call(self._packer(), "hold", (factory, *args), kwargs, watch=False)
-        self._begun: Iterator[Any] | None = None
-
-    def _packer(self) -> Packer:
-        return Packer(PROXIES, self._target, lambda _: None)
+        self._source, self._is_iterator, self._restarts = calls.call(
+            _packer(target), "hold", (factory, *args), kwargs, watch=False
+        )
+        self._begun: _Pass | None = None
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __next__(self) -> Any:
-        self._begun = self._begun or self._items()
-        return next(self._begun)
+        return next(self._current())
 
     def __iter__(self) -> Iterator[Any]:
-        items, self._begun = self._begun or self._items(), None
+        items = self._current()
+        if not self._is_iterator:
+            self._begun = None
         return items
 
-    def _items(self) -> Iterator[Any]:
-        return _items(self._target, iter(self._source))
+    def _current(self) -> "_Pass":
+        if self._begun is None:
+            reads_ahead = self._is_iterator or self._restarts
+            self._begun = _Pass(self._target, self._source.begin(), reads_ahead)
+        return self._begun
 
 
-def _items(target: Target, iterator: Any) -> Iterator[Any]:
-    due: deque[calls.Started] = deque()
-    ahead = 2  # It grows, so that the first step does not queue behind many loads.
-    while True:
-        while len(due) < ahead:
-            packer = Packer(PROXIES, target, lambda _: None)
-            arguments = iterator, target.local
-            due.append(calls.start(packer, "advance", arguments, {}, watch=False, kind=CallAhead))
-        started = due.popleft()
-        found = calls.finish(started, counted=not target.session.has_replied(started.ticket))
-        if not found:
-            return
-        nbytes = sum(x.numel() * x.itemsize for x in tensors_in(tree_leaves(found)))
-        ahead = max(2, min(2 * ahead, _MOST_AHEAD, _MOST_BYTES_AHEAD // max(nbytes, 1)))
-        del started
-        yield found.pop()
+class _Pass:
+    """Not a generator, which an error or Ctrl-C would end."""
+
+    def __init__(self, target: Target, cursor: Any, reads_ahead: bool) -> None:
+        self._target, self._cursor = target, cursor
+        self._due: deque[calls.Started] = deque()
+        self._ready: list[Any] = []
+        self._most = _MOST_AHEAD if reads_ahead else 1
+        self._ahead = min(2, self._most)  # It grows, so the first step waits for few loads.
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> Any:
+        session = self._target.session
+        while not self._ready:
+            while len(self._due) < self._ahead:
+                uninterrupted(self._ask)
+            ticket = self._due[0].ticket
+            session.succeeds(ticket, counted=not session.has_replied(ticket))
+            if not uninterrupted(self._receive):
+                raise StopIteration
+        return self._ready.pop()
+
+    def _ask(self) -> None:
+        packer, arguments = _packer(self._target), (self._cursor, "advance", self._target.local)
+        self._due.append(calls.start(packer, "method", arguments, {}, watch=False, kind=CallAhead))
+
+    def _receive(self) -> bool:
+        """Take the oldest reply, which has arrived. False at the end of the items."""
+        started = self._due.popleft()
+        error = started.ticket.error
+        if error and error["classes"][0] == ["builtins", "KeyboardInterrupt"]:
+            return True  # The program has had that Ctrl-C already.
+        self._ready = calls.finish(started, counted=False)
+        nbytes = sum(x.numel() * x.itemsize for x in tensors_in(tree_leaves(self._ready)))
+        room = max(2, _MOST_BYTES_AHEAD // max(nbytes, 1))
+        self._ahead = min(2 * self._ahead, self._most, room) if self._ready else 1
+        return bool(self._ready)

@@ -11,12 +11,29 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import RemoteError
-from ..internals import hooks_of
-from ..protocol.internals import own_buffers, own_children, own_parameters, unsaved_buffers
+from ..protocol.internals import (
+    has_global_module_hooks,
+    module_hooks,
+    own_buffers,
+    own_children,
+    own_parameters,
+    unsaved_buffers,
+)
 from ..protocol.tensors import GradRole
 from ..tensors.targets import Target
+from .attributes import Copies
 from .calls import CallReply
 from .pickling import Packer, location_of
+
+
+def _tables(node: nn.Module) -> tuple[Any, ...]:
+    return own_parameters(node), own_buffers(node), own_tensors(node)
+
+
+def own_tensors(node: nn.Module) -> dict[str, Tensor | None]:
+    """Tensors that are neither parameters nor buffers, yet are in the client's autograd graph."""
+    found: dict[str, Tensor | None] = vars(node)["_tensors"]
+    return found
 
 
 class Mirror:
@@ -25,6 +42,9 @@ class Mirror:
     def __init__(self, target: Target, make_node: Callable[["Mirror", int], nn.Module]) -> None:
         self.target = target
         self.handle = 0
+        self.draws = False  # Whether its code names `random` or `numpy.random`.
+        self.classes: dict[int, tuple[type, list[str]]] = {}  # Assigned ones, and their members.
+        self.copies = Copies()
         self.facts: dict[int, dict[str, Any]] = {}
         self.methods: dict[str, frozenset[str]] = {}
         self._make_node = make_node
@@ -51,15 +71,17 @@ class Mirror:
         found = ((number, self._nodes.get(number)) for number in self._order)
         return [(number, node) for number, node in found if node is not None]
 
-    def refresh(self, reply: CallReply, description: list[Any]) -> None:
+    def refresh(self, reply: CallReply, description: list[Any]) -> Any:
+        """Returns the root."""
         described, methods = description
         self.methods |= {kind: frozenset(names) for kind, names in methods.items()}
+        self.facts |= {facts["number"]: facts for facts in described}
         nodes = {facts["number"]: self.node(facts["number"]) for facts in described}
         originals = {id(reply.inputs[i]): tensor for i, tensor in reply.packer.originals.items()}
         for facts in described:
             node = nodes[facts["number"]]
             vars(node)["training"] = facts["training"]
-            for own, name in (own_parameters(node), "parameters"), (own_buffers(node), "buffers"):
+            for own, name in zip(_tables(node), ("parameters", "buffers", "tensors"), strict=True):
                 tensors = reply.decode(facts.pop(name))
                 own.clear()
                 own.update({key: originals.get(id(t), t) for key, t in tensors.items()})
@@ -67,24 +89,40 @@ class Mirror:
             own_children(node).update({k: nodes.get(n) for k, n in facts["children"].items()})
             unsaved_buffers(node).clear()
             unsaved_buffers(node).update(facts["unsaved"])
-            self.facts[facts["number"]] = facts
         self._order = list(nodes)
         self.distrust_worker()
+        return nodes[0]
 
     def distrust_worker(self) -> None:
         self._sent = None
 
+    def hooked_nodes(self) -> list[tuple[int, nn.Module]]:
+        """Those with code on the client that a call on the worker would pass by."""
+        nodes = self.live_nodes()
+        return [
+            (n, node) for n, node in nodes if any(module_hooks(node)) or "forward" in vars(node)
+        ]
+
     def check_hooks(self, caller: nn.Module) -> None:
-        for _, node in self.live_nodes():
-            if (
-                node is not caller
-                and any(hooks_of(node))
-                and any(node is m for m in caller.modules())
-            ):
-                raise RemoteError(
-                    "a hook on a child of a RemoteModule would never run, because the whole call "
-                    "happens on the worker. Register it there, with dev.run(), or before wrapping."
-                )
+        hooked = [node for _, node in self.hooked_nodes() if node is not caller]
+        if any(node is part for node in hooked for part in caller.modules()) or (
+            has_global_module_hooks() and own_children(caller)
+        ):
+            raise RemoteError(
+                "a child of a RemoteModule has a hook or a replaced forward, as after pruning or "
+                "weight norm. It would never run, because the whole call happens on the worker. "
+                "Make that change before wrapping, or on the worker with dev.run(change, module)."
+            )
+
+    def _check_children(self, number: int, node: nn.Module) -> None:
+        children, known = own_children(node), self.facts[number]["children"]
+        if list(children) != list(known) or any(
+            child is not self._nodes.get(known[name]) for name, child in children.items()
+        ):
+            raise RemoteError(
+                "the table of a RemoteModule's children was edited directly, which its worker "
+                "cannot follow. Assign the child as an attribute, or use add_module()."
+            )
 
     def outgoing(self, packer: Packer) -> tuple[int, Any, dict[int, Any]]:
         """The handle, the state if the worker's differs, and the gradients. Adds to the inputs."""
@@ -98,10 +136,11 @@ class Mirror:
                     tensors.append(tensor)
             return [(name, numbers.get(id(tensor))) for name, tensor in own.items()]
 
-        nodes = [
-            (number, node.training, numbered(own_parameters(node)), numbered(own_buffers(node)))
-            for number, node in self.live_nodes()
-        ]
+        nodes = []
+        for number, node in self.live_nodes():
+            self._check_children(number, node)
+            unsaved = sorted(unsaved_buffers(node))
+            nodes.append((number, node.training, unsaved, *map(numbered, _tables(node))))
         located, gradients = [], {}
         for index, tensor in enumerate(tensors):
             copy = (

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from ..connecting.devices import target_of
 from ..internals import breaks_graphs
 from ..kernels import transfers
 from ..protocol.internals import own_buffers, own_children, own_parameters
+from ..session import reports
 from ..tensors import targets
 from ..tensors.storage import session_of
 from ..wire.messages import Vacate
 from . import calls, objects
-from .mirror import Mirror
+from .mirror import Mirror, own_tensors
 from .pickling import Packer, Proxies
 
 _LOCAL_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
@@ -48,7 +49,18 @@ class RemoteModule(nn.Module):
         packed = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, PackedSequence))
         on_host = {id(sequence.batch_sizes) for sequence in packed}
         packer.sends_gradients = function != "call"
-        return calls.call(packer, function, (self, *args), kwargs, refuse_changes=True)
+        packer.caller = self if function == "call" else None
+        return calls.call(packer, function, (self, *args), kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """The real module's class, so that `isinstance` picks out layers as it does locally."""
+        assigned = self._mirror.classes.get(self._number)
+        return assigned[0] if assigned else type(self).stands_for  # type: ignore[attr-defined]
+
+    def _send_class(self, kind: type) -> None:
+        self._mirror.classes[self._number] = kind, list(vars(kind))
+        self._call("setattr", "__class__", kind)
 
     @breaks_graphs
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +68,7 @@ class RemoteModule(nn.Module):
         return self._call("call", *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        for own in (own_parameters(self), own_buffers(self), own_children(self)):
+        for own in (own_parameters(self), own_buffers(self), own_children(self), own_tensors(self)):
             if name in own:
                 return own[name]
         if name.startswith(("__", "_ipython_", "_repr_")) or torch.compiler.is_compiling():
@@ -66,7 +78,9 @@ class RemoteModule(nn.Module):
             if not is_method:
                 # The worker's word for its own device would mean a local one here.
                 is_home = isinstance(value, torch.device) and value == self._mirror.target.device
-                return self._device if is_home else value
+                if is_home:
+                    return self._device
+                return self._mirror.copies.lend((self._number, name), value)
         return lambda *args, **kwargs: self._method(name, args, kwargs)
 
     def _method(self, name: str, args: Any, kwargs: Any) -> Any:
@@ -82,13 +96,24 @@ class RemoteModule(nn.Module):
         return next((p.device for p in self.parameters()), self._mirror.target.local)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":
+            return self._send_class(value)
         is_own = name in own_parameters(self) or name in own_buffers(self)
         if name in _LOCAL_ATTRIBUTES or is_own or isinstance(value, (nn.Parameter, nn.Buffer)):
+            own_tensors(self).pop(name, None)
             return super().__setattr__(name, value)
+        if isinstance(value, Tensor) and (value.requires_grad or name in own_tensors(self)):
+            own_tensors(self)[name] = value  # Each call takes it along, so gradients reach it.
+            return None
+        own_tensors(self).pop(name, None)
+        self._mirror.copies.forget((self._number, name))
         packer = _packer_for(value, self._mirror.target)
         calls.call(packer, "setattr", (self, name, value), {}, watch=False)
 
     def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            return super().__delattr__(name)
+        self._mirror.copies.forget((self._number, name))
         self._call("delattr", name)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
@@ -151,6 +176,9 @@ class RemoteModule(nn.Module):
         packer = _packer_for(value, self._mirror.target)
         calls.call(packer, "operator", (self, "setitem", key, value), {}, watch=False)
 
+    def __delitem__(self, key: Any) -> None:
+        self._call("operator", "delitem", key)
+
     def __len__(self) -> int:
         return len(own_children(self)) if self._is_sequence else int(self._call("len"))
 
@@ -186,17 +214,38 @@ def _packer_for(value: Any, target: targets.Target) -> Packer:
     return packer
 
 
+class _ProxyType(type):
+    """Makes `type(layer) == nn.Linear` true of a mirrored `Linear`."""
+
+    stands_for: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.stands_for
+
+    def __hash__(cls) -> int:
+        return hash(cls.stands_for)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _proxy_type(name: str, real: type) -> Any:
+    if real.__name__ != name:  # Only the worker has the class. An edit to it must spare its base.
+        real = type(name, (real,), {})
+    return _ProxyType(name, (RemoteModule,), {"stands_for": real, "__module__": __name__})
+
+
 def _make_node(mirror: Mirror, number: int) -> RemoteModule:
-    node = object.__new__(RemoteModule)
-    nn.Module.__init__(node)
-    vars(node).update(_mirror=mirror, _number=number)
+    classes = mirror.facts[number]["classes"]
+    known = (reports.known_class(*name) for name in classes)
+    real: Any = next((kind for kind in known if kind and issubclass(kind, nn.Module)), nn.Module)
+    node: RemoteModule = object.__new__(_proxy_type(classes[0][1].rpartition(".")[2], real))
+    vars(node).update(vars(nn.Module()), _mirror=mirror, _number=number, _tensors={})
     return node
 
 
 def _from_reply(reply: calls.CallReply, index: int, description: list[Any]) -> Any:
     mirror = Mirror(reply.target, _make_node)
-    root = mirror.node(0)
-    mirror.refresh(reply, description)
+    mirror.draws = reply.packer.draws
+    root = mirror.refresh(reply, description)
     mirror.handle = reply.adopt(index, mirror)
     return root
 
@@ -205,6 +254,11 @@ def _attachment(node: RemoteModule, packer: Packer) -> tuple[Any, ...]:
     mirror = node._mirror
     packer.require(mirror.target.session, "a RemoteModule")
     if mirror not in packer.mirrors:
+        mirror.copies.send_edits(lambda number, *call: mirror.node(number)._call(*call))
+        for number, (kind, names) in list(mirror.classes.items()):
+            if list(vars(kind)) != names:  # A parametrization adds a property to its new class.
+                mirror.node(number)._send_class(kind)
+        packer.draws |= mirror.draws
         packer.mirrors.append(mirror)
     return "module", packer.mirrors.index(mirror), node._number
 

@@ -24,10 +24,12 @@ class _Far:
     __slots__ = (
         "__weakref__",
         "_far_companions",
+        "_far_draws",
         "_far_handle",
         "_far_held",
         "_far_kind",
         "_far_methods",
+        "_far_on_read",
         "_far_proxies",
         "_far_proxy",
         "_far_target",
@@ -35,6 +37,8 @@ class _Far:
     _far_target: Target
     _far_proxies: Proxies
     _far_handle: int
+    _far_draws: bool
+    _far_on_read: Callable[[str, Any], Any] | None
     _far_held: list[torch.Tensor]  # Its tensors that are part of the client's autograd graph.
     _far_kind: str
     _far_proxy: Callable[[], Any]
@@ -47,7 +51,7 @@ class _Far:
         if name not in self._far_methods:
             is_method, value = _call(self, "attribute", name)
             if not is_method:
-                return value
+                return self._far_on_read(name, value) if self._far_on_read else value
             self._far_methods.add(name)
         return lambda *args, **kwargs: _call(self, "method", name, *args, **kwargs)
 
@@ -162,7 +166,8 @@ def from_reply(
 ) -> Any:
     far, packer = _Far(), reply.packer
     far._far_target, far._far_kind, far._far_methods = reply.target, kind[1], set(methods)
-    far._far_proxies = packer.proxies
+    far._far_proxies, far._far_draws = packer.proxies, packer.draws and packer.follows_streams
+    far._far_on_read = None
     far._far_handle = reply.adopt(index, far)
     far._far_held = list(map(reply.tensor, held))
     # An optimizer made from a module must see the gradients that backward leaves on this side.
@@ -177,10 +182,16 @@ def from_reply(
     return proxy
 
 
+def on_read(proxy: RemoteObject, action: Callable[[str, Any], Any]) -> None:
+    """Pass the name and value of each attribute that is read through `action`."""
+    proxy.__wrapped__._far_on_read = action
+
+
 def attachment(proxy: RemoteObject, packer: Packer) -> tuple[Any, ...]:
     far: _Far = proxy.__wrapped__
     packer.require(far._far_target.session, f"a remote {far._far_kind}")
     packer.companions += far._far_companions
+    packer.draws |= far._far_draws
     return "object", far._far_handle
 
 

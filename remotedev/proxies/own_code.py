@@ -9,7 +9,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _LIBRARY_FOLDERS = tuple(
@@ -67,20 +67,24 @@ def _own_file_of(name: str) -> tuple[str, bool] | None:
     if not spec.submodule_search_locations:
         return (str(spec.origin), False) if not rest and _is_own_file(spec.origin) else None
     place = Path(next(iter(spec.submodule_search_locations)), *rest)
-    if not _is_own_file(f"{place}.py") or is_editable_install(top):
+    if not _is_own_file(f"{place}.py"):
         return None
     if place.is_dir():
         return str(place / "__init__.py"), True
     return (f"{place}.py", False) if os.path.exists(f"{place}.py") else None
 
 
-def sources_imported_by(code: types.CodeType, package: str) -> dict[str, tuple[str, str, bool]]:
+def sources_imported_by(
+    code: types.CodeType, package: str, worker_has: Callable[[str], bool]
+) -> dict[str, tuple[str, str, bool]]:
     """The user's modules that `code` imports when it runs: name to (path, text, is a package)."""
     sources: dict[str, tuple[str, str, bool]] = {}
     wanted = list(_imports(code, package))
     while wanted:
         name = wanted.pop()
         if name and name not in sources and (found := _own_file_of(name)):
+            if worker_has(name):
+                continue
             path, is_package = found
             text = Path(path).read_text(encoding="utf-8") if os.path.exists(path) else ""
             sources[name] = path, text, is_package

@@ -11,14 +11,18 @@ import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..errors import RemoteError
 from ..native.choice import core
+from ..protocol.generators import GLOBAL_STREAMS, stream_of
+from ..protocol.internals import GRADIENT_HOOKS, STEP_HOOKS
 from ..protocol.tensors import GradRole, disassemble, has_parts, is_wrapper, layout_of
 from ..session import reports
 from ..session.leases import live
@@ -26,8 +30,10 @@ from ..session.session import Session
 from ..tensors import targets
 from ..tensors.storage import address_of, session_of
 from ..tensors.targets import TYPE, Target
-from ..wire.messages import AddSources, HasPackage, Keep
+from ..wire.messages import AddSources, Keep
 from . import own_code, unchanged
+from .editable import Editables
+from .scopes import Scopes
 
 
 class Proxies(NamedTuple):
@@ -54,6 +60,16 @@ def if_installed(module: str, name: str | None) -> Any:
     raise NotImplementedError
 
 
+class _Member(NamedTuple):
+    """Pickles as the worker's own attribute of a module."""
+
+    module: str
+    name: str
+
+    def __reduce__(self) -> Any:
+        return getattr, (sys.modules[self.module], self.name)
+
+
 class _Kept:
     """Bytes that the worker keeps for as long as this object lives."""
 
@@ -67,7 +83,8 @@ class _Pickled(NamedTuple):
 
     parts: list[Any]  # Alive, so that their ids are not reused.
     memo: dict[int, Any]
-    globals_ref: dict[int, Any]
+    scopes: Scopes
+    draws: bool
     attachments: list[Any]
     inputs: list[Any]
     kept: list[Any]
@@ -78,7 +95,7 @@ class _Sent:
         self.kept: OrderedDict[Hashable, _Kept] = OrderedDict()
         self.size = 0
         self.pickled: dict[Any, _Pickled] = {}
-        self.packages: dict[str, bool] = {}
+        self.editables = Editables()
 
 
 _sent: weakref.WeakKeyDictionary[Session, _Sent] = weakref.WeakKeyDictionary()
@@ -97,9 +114,22 @@ def role_of(tensor: Tensor) -> int:
     return (GradRole.LEAF if tensor.is_leaf else GradRole.INTERIOR).value
 
 
+def _whole(value: Any) -> Any:
+    """Reduces the objects whose own pickling refuses, or leaves out something that counts."""
+    if isinstance(value, torch.optim.Optimizer):
+        make, arguments, state, *rest = value.__reduce_ex__(5)
+        hooks = {name: vars(value)[name] for name in STEP_HOOKS if vars(value).get(name)}
+        if hooks and isinstance(state, dict):
+            return make, arguments, state | hooks, *rest
+    elif isinstance(value, torch.nn.Module) and is_parametrized(value):
+        return object.__new__, (type(value),), vars(value)
+    elif type(value) is cached_property:  # It holds a lock before Python 3.12.
+        return cached_property, (value.func,), {"attrname": value.attrname}
+    return NotImplemented
+
+
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     memo: Any
-    globals_ref: dict[int, Any]
 
     def __init__(
         self, proxies: Proxies, target: Target, place: Callable[[Tensor], Target | None]
@@ -118,12 +148,19 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.keep_alive: list[Any] = []
         self.sends_gradients = True
         self.gives_away: set[int] = set()  # Tensors whose copies outlive the call, by id.
+        self.packed: list[Any] = []
+        self.draws = False  # Whether code in the call names `random` or `numpy.random`.
+        # Calls from several threads would all start at one place, and draw the same numbers.
+        self.follows_streams = threading.current_thread() is threading.main_thread()
+        self.caller: Any = None  # The module whose hooks are running around this call.
+        self._scopes = Scopes()
         self._place = place
         self._registered: list[types.ModuleType] = []
         self._package = ""
         self._sent = _sent.get(target.session) or _sent.setdefault(target.session, _Sent())
 
     def pack(self, value: Any, what: str) -> bytes:
+        self.packed.append(value)
         with _by_value_lock:
             try:
                 self.dump(value)
@@ -142,11 +179,18 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def function(self, function: Any) -> int:
         """The handle of its pickle. It must be the first thing that this packs."""
+        if self._sent.editables.notice_reloads():  # Code is sent with the sources that it imports.
+            with _by_value_lock:
+                self._sent.pickled.clear()
+                self._sent.kept.clear()
+                self._sent.size = 0
         parts, pickled = unchanged.parts_of(function), self._sent.pickled
         key = parts and (len(sys.modules), *map(id, parts))
         if earlier := pickled.get(key):
             # The arguments' pickle goes on from this one, so they share what they both hold.
-            self.memo, self.globals_ref = earlier.memo, dict(earlier.globals_ref)
+            self.memo, self._scopes = earlier.memo, Scopes(earlier.scopes)
+            self.draws = earlier.draws
+            self.packed.append(function)
             self.attachments += earlier.attachments
             self.inputs += earlier.inputs
             self.keep_alive += earlier.kept
@@ -160,7 +204,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             if len(pickled) >= _PICKLED_PER_WORKER:
                 pickled.clear()
             lists = self.attachments[:], self.inputs[:], self.keep_alive[:]
-            pickled[key] = _Pickled(parts, self.memo.copy(), dict(self.globals_ref), *lists)
+            pickled[key] = _Pickled(
+                parts, self.memo.copy(), Scopes(self._scopes), self.draws, *lists
+            )
         return handle
 
     def once(self, key: Hashable, make: Callable[[], bytes]) -> int:
@@ -197,8 +243,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return attached, (len(self.inputs) - 1, *more)
 
     def reducer_override(self, value: Any) -> Any:
-        if attacher := self.proxies.attachers.get(type(value)):
-            return self._attach(value, attacher(value, self))
+        for kind in type(value).__mro__[:2]:
+            if attacher := self.proxies.attachers.get(kind):
+                return self._attach(value, attacher(value, self))
         if isinstance(value, Tensor):
             if not (
                 is_wrapper(value)
@@ -218,7 +265,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, torch.Generator) and (handle := core().generator_handle(value)):
             self.require(live[handle].owner.session, "a generator")
             return self._attach(value, ("generator", handle))
-        return NotImplemented
+        elif stream := stream_of(value):
+            self.draws = True
+            return getattr, (_Member(stream, "shuffle"), "__self__")
+        elif callable(value) and getattr(value, "__module__", None) in GLOBAL_STREAMS:
+            self.draws = True
+        return _whole(value)
 
     def require(self, session: Session, what: str) -> None:
         if session is not self.target.session:
@@ -235,6 +287,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             copy = torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
             vars(copy).update(vars(tensor))
             copy.grad = None if tensor.grad is None else tensor.grad.to(copy.device)
+            for name in GRADIENT_HOOKS:  # The same tables, so that their handles still work.
+                if tensor.is_leaf and (hooks := getattr(tensor, name)):
+                    setattr(copy, name, hooks)
             tensor = copy
         elif (copy := self.on_worker(tensor)) is not tensor:
             self.originals[len(self.inputs)] = tensor
@@ -251,8 +306,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 "both ends, or install the module that defines it on both."
             )
 
+        self.draws |= any(name in code.co_names for name in GLOBAL_STREAMS)
+
         def first_time() -> bytes:
-            if sources := own_code.sources_imported_by(code, self._package):
+            worker_has = partial(self._sent.editables.worker_has, self.target)
+            if sources := own_code.sources_imported_by(code, self._package, worker_has):
                 session.submit(AddSources(sources))
             return marshal.dumps(code)
 
@@ -261,6 +319,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _definition(self, value: Any) -> Any:
         is_module = isinstance(value, types.ModuleType)
         name = value.__name__ if is_module else getattr(value, "__module__", None)
+        self.draws |= name in GLOBAL_STREAMS
         if name == __name__:
             return NotImplemented
         if isinstance(name, str) and name.partition(".")[0] == "remotedev":
@@ -275,11 +334,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (torch, "Generator")
         module = sys.modules.get(name or "")
         if module and self._goes_by_value(module):
+            if is_module:
+                return self._scopes.module(value)
             self._package = module.__package__ or ""
             if name not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 self._registered.append(module)
         reduced = NotImplemented if is_module else super().reducer_override(value)
+        if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
+            return self._scopes.function(value, reduced)
         if isinstance(value, type) and reduced is not NotImplemented:
             reports.classes_sent[str(name), value.__qualname__] = value
             if len(reduced) > 2:  # cloudpickle drops it, and replies name classes by it.
@@ -289,9 +352,4 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _goes_by_value(self, module: types.ModuleType) -> bool:
         if not own_code.is_own(module):
             return False
-        package, found = module.__name__.partition(".")[0], self._sent.packages
-        if not own_code.is_editable_install(package):
-            return True
-        if package not in found:
-            found[package] = self.target.session.ask(HasPackage(package))
-        return not found[package]
+        return not self._sent.editables.worker_has(self.target, module.__name__)

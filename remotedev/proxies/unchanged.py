@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+from itertools import chain
 from typing import Any
 
 import torch
@@ -53,8 +54,9 @@ def _collect(value: Any, parts: list[Any], seen: set[int]) -> None:
             parts[0] = value.__globals__
         parts.append(value.__code__)
         held = [value.__globals__.get(name, _ABSENT) for name in _names(value.__code__)]
+        parts += value.__closure__ or ()  # An assignment comes back to the very cell.
         held += [cell.cell_contents for cell in value.__closure__ or ()]
-        held += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        held += value.__defaults__, *chain.from_iterable((value.__kwdefaults__ or {}).items())
     else:
         raise _Mutable
     for each in held:

@@ -1,9 +1,9 @@
 """The messages of a Python call on a worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from .messages import Request, Results
+from .messages import ErrorReport, Request, Results
 
 
 class KeptGraph(TypedDict):
@@ -13,10 +13,20 @@ class KeptGraph(TypedDict):
     masks: list[str] | None
 
 
+class Changes(TypedDict):
+    """What a call did to the objects that went by value."""
+
+    made: list[Any]  # New containers, as [kind, detail]. Edits fill them.
+    edits: list[Any]  # Each is [object, kind, *details].
+    lost: list[str]  # Changes that cannot be brought back, in words.
+
+
 class CallResults(Results):
     """Numbers are positions among the call's attachments."""
 
-    changed: list[int | str]  # The arguments that went by value, and were changed in place.
+    changes: Changes | None
+    streams: Any  # The new states of the global random streams that it drew from.
+    raised: ErrorReport | None  # Its exception, if it changed something first.
     written: list[int]
     gradients: list[Any]
     requires_grad: list[Any]
@@ -33,13 +43,17 @@ class Call(Request[CallResults]):
     device: str
     function: int | str  # The handle of a pickle, or the name of a worker function.
     arguments: bytes
-    attachments: list[tuple[Any, ...]]
-    mirrors: list[tuple[int, Any, dict[int, Any]]]  # Handle, new state and gradients.
-    grad_enabled: bool
-    inference: bool
-    autocast: Any  # A dtype, or None.
-    watch_arguments: bool  # Whether to report changes to arguments that went by value.
-    keep_result: bool  # Whether the result stays on the worker, whatever it is.
+    attachments: list[tuple[Any, ...]] = field(default_factory=list)
+    # Handle, new state and gradients.
+    mirrors: list[tuple[int, Any, dict[int, Any]]] = field(default_factory=list)
+    grad_enabled: bool = False
+    inference: bool = False
+    autocast: Any = None  # A dtype, or None.
+    watch: bool = False  # Whether to report changes to what went by value.
+    keep_result: bool = False  # Whether the result stays on the worker, whatever it is.
+    streams: dict[str, bytes] = field(default_factory=dict)  # Pickled states, by module.
+    # What has hooks that only the client can run: tensors by position, and (mirror, node) pairs.
+    hooked: list[Any] = field(default_factory=list)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Autograd on the worker. A token tensor owns each graph, so the client frees it as any other."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ class Graph:
     leaves: list[torch.Tensor]
     # Edges, not tensors: an output that the client has dropped should not be kept for its sake.
     edges: list[GradientEdge | None]
+    versions: tuple[int, ...]  # Of the leaves, when it was made.
     # A higher-order graph runs through the first one, so only their tokens' deaths may free them.
     is_shared: bool = False
 
@@ -24,8 +25,25 @@ class Graph:
 def token_for(leaves: list[Any], outputs: Sequence[Any], device: torch.device) -> torch.Tensor:
     token = torch.empty(1, dtype=torch.uint8, device=device)
     edges = [_edge(output) for output in outputs]
-    vars(token.untyped_storage())["graph"] = Graph(leaves, edges)
+    vars(token.untyped_storage())["graph"] = Graph(leaves, edges, _versions(leaves))
     return token
+
+
+def _versions(tensors: list[torch.Tensor]) -> tuple[int, ...]:
+    return tuple([0 if each.is_inference() else internals.version_of(each) for each in tensors])
+
+
+@contextlib.contextmanager
+def _as_if_unedited(graph: Graph) -> Iterator[None]:
+    """The client has checked the leaves for edits. Only it can tell those made through `.data`."""
+    versions = zip(graph.leaves, graph.versions, _versions(graph.leaves), strict=True)
+    edited = [(leaf, then, now) for leaf, then, now in versions if then != now]
+    leaves, earlier, present = zip(*edited, strict=True) if edited else ((), (), ())
+    internals.set_versions(leaves, earlier)
+    try:
+        yield
+    finally:
+        internals.set_versions(leaves, present)
 
 
 def _edge(output: torch.Tensor | None) -> GradientEdge | None:
@@ -96,6 +114,19 @@ def backward(
     recorded too, and its token comes last. `op` names the op that made the graph, if just one did.
     """
     graph: Graph = vars(token.untyped_storage())["graph"]
+    with _as_if_unedited(graph):
+        return _backward(graph, token.device, gradients, keep_graph, expected, tracked, op)
+
+
+def _backward(
+    graph: Graph,
+    device: torch.device,
+    gradients: list[Any],
+    keep_graph: bool,
+    expected: tuple[Any, ...],
+    tracked: tuple[int, ...] | None,
+    op: str | None,
+) -> list[Any]:
     for position in tracked or ():
         gradients[position] = gradients[position].detach().requires_grad_()
     pairs = [(e, g) for e, g in zip(graph.edges, gradients, strict=True) if e and g is not None]
@@ -108,7 +139,7 @@ def backward(
             )
         leaves = graph.leaves + [gradients[position] for position in tracked]
         detached = [None if gradient is None else gradient.detach() for gradient in found]
-        higher = token_for(leaves, found, token.device)
+        higher = token_for(leaves, found, device)
         graph.is_shared = vars(higher.untyped_storage())["graph"].is_shared = True
         return [*detached, higher]
     if op and pairs:  # Accumulating would copy each gradient into the layout of its leaf.

@@ -61,11 +61,6 @@ def test_changes_to_tensors_show(dev):
         saved.sum().backward()
 
 
-def test_a_lost_change_is_reported(dev):
-    with pytest.warns(UserWarning, match=r"changed a Counter in place.*dev.create"):
-        dev.run(lambda counter: counter.add().count, Counter(0))
-
-
 def test_data_and_containers_come_back_by_value(dev):
     values = [None, 2**70, -0.0, 1j, "\N{SNOWMAN}", b"\0", {1: (2, [3])}, {4}, range(2), torch.int8]
     values += [torch.Size([1]), Point(1, 2), collections.OrderedDict(a=1), numpy.float32(2)]

@@ -186,8 +186,13 @@ def test_hugging_face_outputs_and_caches(dev):
     ]
     assert_same(*later)
     assert out.past_key_values.get_seq_length() == 6
-    with pytest.raises(RemoteError, match="changed a DynamicCache in place"):
-        module(ids, past_key_values=DynamicCache())
+    caches = DynamicCache(), DynamicCache()
+    for _ in range(2):
+        assert_same(
+            module(ids, past_key_values=caches[0]).logits,
+            local(ids, past_key_values=caches[1]).logits,
+        )
+    assert caches[0].get_seq_length() == 6
 
 
 @pytest.mark.slow

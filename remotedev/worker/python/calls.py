@@ -1,26 +1,30 @@
 """Runs Python code for the client: `dev.run`, and the methods of objects and modules."""
 
 import contextlib
+import functools
 import marshal
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...wire.calls import Call, CallResults, KeptGraph
+from ...protocol import generators, packages
+from ...protocol.values import describe_error
+from ...wire.calls import Call, CallResults, Changes, KeptGraph
 from .. import graphs
 from ..devices import Devices
 from ..failures import Failures
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
-from . import iterables
+from . import iterables, streams
+from .changes import Watch
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
-from .unpickling import Unpickler, Watch, missing_package
+from .unpickling import Unpickler, missing_package
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -32,7 +36,21 @@ def _load_own_state(module: nn.Module, state: dict[str, Any]) -> Any:
 def _attribute(owner: Any, name: str) -> tuple[bool, Any]:
     if name in methods_of(owner):
         return True, None
-    return False, getattr(owner, name)
+    return False, operator.attrgetter(name)(owner)
+
+
+def _refill(owner: Any, name: str, value: Any) -> None:
+    """In place, since other objects may hold the same container."""
+    *path, name = name.split(".")
+    owner = functools.reduce(getattr, path, owner)
+    current = getattr(owner, name)
+    if isinstance(current, (dict, set)):
+        current.clear()
+        current.update(value)
+    elif isinstance(current, (list, bytearray)) or hasattr(current, "__array__"):
+        current[:] = value
+    else:
+        setattr(owner, name, value)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -40,8 +58,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "method": lambda owner, name, /, *args, **kwargs: getattr(owner, name)(*args, **kwargs),
     "attribute": _attribute,
     "identity": lambda value: value,
-    "hold": iterables.Held,
-    "advance": iterables.advance,
+    "hold": iterables.hold,
+    "refill": _refill,
+    "package_digest": packages.digest_of,
     "load_state": _load_own_state,
     "operator": lambda owner, name, *args: getattr(operator, name)(owner, *args),
     **{f.__name__: f for f in (setattr, delattr, len, iter, next, str, bool, dir)},
@@ -55,6 +74,24 @@ class _CallResults(Results):
         super().__init__(store, inputs)
         self._mirrors = mirrors
         self.held: dict[int, list[Any]] = {}  # Tensors that came with an object, by id.
+        self._watch: Watch | None = None  # While its changes are being encoded.
+
+    def changes(self, watch: Watch) -> Changes | None:
+        self._watch = watch
+        try:
+            changes = watch.describe(self.encode)
+        finally:
+            self._watch = None
+        return changes if changes["edits"] or changes["lost"] else None
+
+    def _encode(self, value: Any) -> Any:
+        reference = self._watch and self._watch.reference(value, self.encode)
+        return reference or super()._encode(value)
+
+    def keep(self, value: Any, methods: list[str] | None = None) -> list[Any]:
+        if self._watch and methods is None:
+            self._watch.check_separate(value)
+        return super().keep(value, methods)
 
     def other(self, value: Any) -> Any:
         if id(value) in self.held:
@@ -94,8 +131,20 @@ class Calls:
                 inputs[len(values)] = Input(tensor, role, gradient, is_copy=False)
                 values.append(tensor)
         before = [mirror.fingerprint() for mirror in mirrors]
+        function, watch = self._port.interruptibly(ticket, lambda: self._load(call, values, inputs))
+        drawn: dict[str, Any] = {}
+        value = error = None
         try:
-            value, changed = self._port.interruptibly(ticket, lambda: self._invoke(call, values))
+            with (
+                streams.following(call.streams, drawn) if call.streams else _AS_IT_IS,
+                _refusing_hooks(call, values, mirrors) if call.hooked else _AS_IT_IS,
+            ):
+                value = self._port.interruptibly(ticket, lambda: _invoke(call, function))
+        except Exception as raised:
+            if self._devices.ruined():
+                raise
+            # What it changed before it raised has to come back too.
+            error = describe_error(raised, with_traceback=True)
         finally:
             _restore_thread_state()
         results = store.table[ticket] = _CallResults(store, values, mirrors)
@@ -109,11 +158,15 @@ class Calls:
             for index, mirror in enumerate(mirrors)
             if mirror.fingerprint() != before[index]
         ]
-        encoded = _kept(value, device, results) if call.keep_result else results.encode(value)
+        keeps = call.keep_result and not error
+        encoded = _kept(value, device, results) if keeps else results.encode(value)
+        changes = results.changes(watch) if watch else None
         graph, cut_off = _graph(inputs, results, device) if call.grad_enabled else (None, [])
         reply: CallResults = {
             **results.message(encoded, moved),
-            "changed": changed,
+            "changes": changes,
+            "streams": results.encode(drawn),
+            "raised": error,
             "written": written,
             "gradients": new_gradients,
             "requires_grad": frozen,
@@ -143,25 +196,55 @@ class Calls:
                 return store.table[handle]
         raise ValueError(f"unknown attachment {kind!r}")
 
-    def _invoke(self, call: Call, values: list[Any]) -> tuple[Any, list[Any]]:
+    def _load(
+        self, call: Call, values: list[Any], inputs: dict[int, Input]
+    ) -> tuple[Callable[[], Any], Watch | None]:
         try:
             if isinstance(call.function, str):
-                function = _FUNCTIONS[call.function]
-                args, kwargs = Unpickler(call.arguments, values).load()
+                function, unpickler = _FUNCTIONS[call.function], Unpickler(call.arguments, values)
             else:
                 unpickler = Unpickler(self._store.table[call.function] + call.arguments, values)
-                function, (args, kwargs) = unpickler.load(), unpickler.load()
+                function = unpickler.load()
+            args, kwargs = unpickler.load()
         except ModuleNotFoundError as error:
             raise missing_package(error) from None
-        watch = Watch(dict(enumerate(args)) | kwargs if call.watch_arguments else {}, values)
-        kind = call.device.partition(":")[0]
-        with (
-            torch.inference_mode() if call.inference else _AS_IT_IS,
-            torch.autocast(kind, call.autocast) if call.autocast else _AS_IT_IS,
-        ):
-            torch.set_grad_enabled(call.grad_enabled)
-            value = function(*args, **kwargs)
-        return value, watch.changed()
+        copies = [given.tensor for given in inputs.values() if given.is_copy]
+        memo = unpickler.memo.copy() if call.watch else {}
+        if call.keep_result:  # The copies are the new object's own, but its draws must not recur.
+            memo = {n: each for n, each in memo.items() if generators.state_of(each) is not None}
+        watch = Watch(memo, values, copies) if memo else None
+        return lambda: function(*args, **kwargs), watch
+
+
+def _invoke(call: Call, function: Callable[[], Any]) -> Any:
+    kind = call.device.partition(":")[0]
+    with (
+        torch.inference_mode() if call.inference else _AS_IT_IS,
+        torch.autocast(kind, call.autocast) if call.autocast else _AS_IT_IS,
+    ):
+        torch.set_grad_enabled(call.grad_enabled)
+        return function()
+
+
+@contextlib.contextmanager
+def _refusing_hooks(call: Call, values: list[Any], mirrors: list[Mirrored]) -> Iterator[None]:
+    """Raise at the moment when a hook that is on the client should run."""
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(
+            "this call reached a hook, or a replaced forward, that would never run, because it is "
+            "on the client and the call is on the worker. Register it there, inside dev.run(), or "
+            "call the module and backward() from the client."
+        )
+
+    with contextlib.ExitStack() as stack:
+        for each in call.hooked:
+            if isinstance(each, int):
+                stack.enter_context(values[each].register_hook(refuse))
+            else:
+                node = mirrors[each[0]].nodes[each[1]]
+                stack.enter_context(node.register_forward_pre_hook(refuse, prepend=True))
+        yield
 
 
 def _restore_thread_state() -> None:

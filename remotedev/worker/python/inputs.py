@@ -71,7 +71,7 @@ class Input:
         if role == GradRole.INTERIOR and leaf.layout is torch.strided:
             # The same memory, but not a leaf, so that the call may change it in place.
             self.tensor = internals.unsafe_view(leaf, leaf.shape)
-        self.tracked = bool(role)
+        self.tracked, self.is_copy = bool(role), is_copy
         self.gradient = gradient
         self._history = self.tensor.grad_fn
         self._version = _version(self.tensor)

@@ -1,45 +1,75 @@
 """The worker's half of `dev.iterate`."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from ...protocol.internals import pytree_nodes, tree_map
 from ...protocol.tensors import has_parts
 from ..uploads import copy_from_host
 
 
+def hold(factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple["Held", bool, bool]:
+    """The iterable, whether it is its own iterator, and whether each pass surely starts afresh."""
+    iterable = factory(*args, **kwargs)
+    if isinstance(iterable, DataLoader):
+        restarts = bool(iterable.num_workers) or not isinstance(iterable.dataset, IterableDataset)
+        return Held(iterable), False, restarts
+    restarts = isinstance(iterable, Collection) or not hasattr(iterable, "__iter__")
+    return Held(iterable), isinstance(iterable, Iterator) and not _rewinds(iterable), restarts
+
+
+def _rewinds(iterator: Any) -> bool:
+    """Whether its `__iter__` may do more than return it."""
+    code = getattr(type(iterator).__iter__, "__code__", None)
+    return bool(code and code.co_names)
+
+
 class Held:
     """Keeps an iterable on the worker, even one that is plain data."""
 
-    def __init__(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        self._iterable: Collection[Any] = factory(*args, **kwargs)
+    def __init__(self, iterable: Any) -> None:
+        self._iterable = iterable
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._iterable)
+    def begin(self) -> "Cursor":
+        return Cursor(iter(self._iterable))
 
     def __len__(self) -> int:
         return len(self._iterable)
 
 
-def advance(iterator: Iterator[Any], device: torch.device) -> list[Any]:
-    """The next item with its tensors on `device`, in a list that is empty at the end."""
+class Cursor:
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        self._taken: list[Any] = []  # An item waits here, in case Ctrl-C stops its copy.
 
-    def placed(value: Any) -> Any:
-        if isinstance(value, Mapping) and type(value) not in pytree_nodes:  # A tokenizer's batch.
-            return tree_map(placed, dict(value))
-        if not isinstance(value, torch.Tensor):
-            return value
-        if has_parts(value) or not value.is_cpu:
-            return value.detach().to(device, copy=True)
-        # Always a copy: the iterable may reuse its buffer, while we run ahead.
-        copy = torch.empty_like(value, device=device)
-        copy_from_host(copy, value.detach())
-        return copy
+    def advance(self, device: torch.device) -> list[Any]:
+        """The next item with its tensors on `device`, in a list that is empty at the end."""
+        if not self._taken:
+            try:
+                self._taken.append(next(self._iterator))
+            except StopIteration:
+                return []
+        try:
+            items = [tree_map(partial(_placed, device), item) for item in self._taken]
+        except Exception:
+            self._taken.clear()
+            raise
+        self._taken.clear()
+        return items
 
-    try:
-        item = next(iterator)
-    except StopIteration:
-        return []
-    return [tree_map(placed, item)]
+
+def _placed(device: torch.device, value: Any) -> Any:
+    if isinstance(value, Mapping) and type(value) not in pytree_nodes:  # A tokenizer's batch.
+        return tree_map(partial(_placed, device), dict(value))
+    if not isinstance(value, torch.Tensor):
+        return value
+    if has_parts(value) or not value.is_cpu:
+        return value.detach().to(device, copy=True)
+    # Always a copy: the iterable may reuse its buffer, while we run ahead.
+    copy = torch.empty_like(value, device=device)
+    copy_from_host(copy, value.detach())
+    return copy

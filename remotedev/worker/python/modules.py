@@ -17,12 +17,20 @@ def _overrides(module: nn.Module, name: str) -> bool:
     return not getattr(type(module), name).__module__.startswith("torch.nn.modules")
 
 
+def _extra_repr(module: nn.Module) -> str:
+    try:
+        return module.extra_repr()
+    except AttributeError:  # An edit of several steps is half done.
+        return ""
+
+
 class Mirrored:
     def __init__(self, module: nn.Module) -> None:
         self.nodes: list[nn.Module] = []
         self.numbers: dict[int, int] = {}
         self.tensors: list[tuple[torch.Tensor, int]] = []  # With each one's GradRole.
         self.handles: list[int] = []
+        self._attributes: dict[int, list[str]] = {}  # Plain tensors that the client owns, by node.
         self._number(module)
 
     def _number(self, module: nn.Module) -> int:
@@ -30,6 +38,10 @@ class Mirrored:
             self.numbers[id(module)] = len(self.nodes)
             self.nodes.append(module)
         return self.numbers[id(module)]
+
+    def _own_tensors(self, node: nn.Module) -> dict[str, torch.Tensor]:
+        found = {name: vars(node).get(name) for name in self._attributes.get(id(node), ())}
+        return {name: value for name, value in found.items() if isinstance(value, torch.Tensor)}
 
     def fingerprint(self) -> list[Any]:
         """Changes when a call switches a mode, or replaces a tensor or a child."""
@@ -39,6 +51,7 @@ class Mirrored:
                 *map(id, own_parameters(node).values()),
                 *map(id, own_buffers(node).values()),
                 *map(id, own_children(node).values()),
+                *map(id, self._own_tensors(node).values() if self._attributes else ()),
             )
             for node in self.nodes
         ]
@@ -61,9 +74,16 @@ class Mirrored:
                 taken.add(id(made[index]))
             return made[index]
 
-        for number, training, *groups in nodes:
+        for number, training, unsaved, *groups, attributes in nodes:
             node = self.nodes[number]
             node.training = training
+            internals.unsaved_buffers(node).clear()
+            internals.unsaved_buffers(node).update(unsaved)
+            for name in self._attributes.pop(id(node), ()):
+                vars(node).pop(name, None)
+            for name, index in attributes:
+                vars(node)[name] = tensor_for(index, None, False)
+                self._attributes.setdefault(id(node), []).append(name)
             for own, wanted in zip((own_parameters(node), own_buffers(node)), groups, strict=True):
                 is_parameter = own is own_parameters(node)
                 updated = {
@@ -72,6 +92,8 @@ class Mirrored:
                 }
                 own.clear()
                 own.update(updated)
+                for name in updated:  # A plain attribute would hide it.
+                    vars(node).pop(name, None)
         self.tensors = [(made[index], role) for index, (_, role) in enumerate(tensors)]
         self.handles = [handle for location, _ in tensors for handle in handles_in(location)]
 
@@ -103,14 +125,16 @@ class Mirrored:
                 {
                     "number": self._number(node),
                     "kind": kind,
+                    "classes": [class_name(base) for base in type(node).__mro__],
                     "training": node.training,
                     "parameters": results.encode(dict(own_parameters(node))),
                     "buffers": results.encode(dict(own_buffers(node))),
+                    "tensors": results.encode(self._own_tensors(node)),
                     "unsaved": sorted(internals.unsaved_buffers(node)),
                     "children": {k: None if v is None else self._number(v) for k, v in children},
                     "custom_train": _overrides(node, "train"),
                     "custom_state": custom_state,
-                    "extra_repr": node.extra_repr(),
+                    "extra_repr": _extra_repr(node),
                 }
             )
         return [nodes, methods]
