@@ -92,7 +92,6 @@ module_hooks = operator.attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 gradient_hooks = operator.attrgetter(*GRADIENT_HOOKS)
 has_global_module_hooks = private("torch.nn.modules.module._has_any_global_hook")
 set_versions = private("torch._C._autograd._unsafe_set_version_counter")

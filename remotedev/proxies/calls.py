@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..internals import breaks_graphs
-from ..kernels import recordings
+from ..kernels import recordings, transfers
 from ..ops import settings
 from ..protocol import generators
 from ..protocol.internals import gradient_hooks, pytree_nodes
@@ -191,8 +191,11 @@ class CallReply(Reply):
         if self._cut_off:
             recordings.cut_off(self._cut_off)
         changed = {*message["written"], *(index for index, _ in message["moved"])}
-        for index in changed & set(originals) | self.packer.always_returned:
-            _copy_back(originals[index], inputs[index])
+        if returned := changed & set(originals) | self.packer.always_returned:
+            transfers.expecting(  # In one round trip: Adam has a step count for each parameter.
+                [inputs[index] for index in returned if originals[index].is_cpu],
+                partial(self._copy_back, returned),
+            )
         for index, requires_grad in message["requires_grad"]:
             originals.get(index, inputs[index]).requires_grad_(requires_grad)
         interior = []
@@ -209,6 +212,10 @@ class CallReply(Reply):
                 generators.set_state(generators.global_generator(name), self._streams[name])
         if self._edits:
             self._edits.apply()
+
+    def _copy_back(self, indexes: set[int]) -> None:
+        for index in indexes:
+            _copy_back(self.packer.originals[index], self.inputs[index])
 
 
 def _copy_back(original: Tensor, copy: Tensor) -> None:

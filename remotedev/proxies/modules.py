@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..connecting.devices import target_of
 from ..internals import breaks_graphs
 from ..kernels import transfers
-from ..protocol.internals import own_buffers, own_children, own_parameters
+from ..protocol.internals import module_hooks, own_buffers, own_children, own_parameters
 from ..session import reports
 from ..tensors import targets
 from ..tensors.storage import session_of
@@ -60,7 +60,8 @@ class RemoteModule(nn.Module):
 
     def _send_class(self, kind: type) -> None:
         self._mirror.classes[self._number] = kind, list(vars(kind))
-        self._call("setattr", "__class__", kind)
+        packer = Packer(PROXIES, self._mirror.target, lambda _: None)
+        calls.call(packer, "set_class", (self, kind, list(vars(kind))), {}, watch=False)
 
     @breaks_graphs
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -199,7 +200,15 @@ class RemoteModule(nn.Module):
         return str(self._facts["extra_repr"])
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return calls.run(PROXIES, self._mirror.target, copy.deepcopy, (self,), {}, keep_result=True)
+        target = self._mirror.target
+        made = calls.run(PROXIES, target, copy.deepcopy, (self,), {}, keep_result=True)
+        pairs = list(zip(self.modules(), made.modules(), strict=False))
+        memo.update({id(old): new for old, new in pairs})
+        for old, new in pairs:  # The worker does not have these hooks.
+            if any(module_hooks(old)):
+                tables = {k: v for k, v in vars(old).items() if "hook" in k}
+                vars(new).update(copy.deepcopy(tables, memo))
+        return made
 
     def __reduce_ex__(self, _: Any) -> Any:
         raise TypeError("a RemoteModule cannot be pickled. Save its state_dict() instead.")

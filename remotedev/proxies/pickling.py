@@ -12,7 +12,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 import torch
@@ -22,7 +22,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from ..errors import RemoteError
 from ..native.choice import core
 from ..protocol.generators import GLOBAL_STREAMS, stream_of
-from ..protocol.internals import GRADIENT_HOOKS, STEP_HOOKS
+from ..protocol.internals import GRADIENT_HOOKS
 from ..protocol.tensors import GradRole, disassemble, has_parts, is_wrapper, layout_of
 from ..session import reports
 from ..session.leases import live
@@ -43,6 +43,7 @@ class Proxies(NamedTuple):
     makers: dict[str, Callable[..., Any]]  # Make one from a reply, by its tag there.
 
 
+_DATA = (type(None), int, float, str, tuple, list, dict, Tensor)
 _PICKLED_PER_WORKER = 64
 _KEPT_PER_WORKER = 1024
 _KEPT_BYTES_PER_WORKER = 64 << 20
@@ -117,10 +118,10 @@ def role_of(tensor: Tensor) -> int:
 def _whole(value: Any) -> Any:
     """Reduces the objects whose own pickling refuses, or leaves out something that counts."""
     if isinstance(value, torch.optim.Optimizer):
-        make, arguments, state, *rest = value.__reduce_ex__(5)
-        hooks = {name: vars(value)[name] for name in STEP_HOOKS if vars(value).get(name)}
-        if hooks and isinstance(state, dict):
-            return make, arguments, state | hooks, *rest
+        make, arguments, state, *rest = cast(Any, value.__reduce_ex__(5))
+        if isinstance(state, dict):  # It lacks the hooks, and a subclass's own attributes.
+            data = {name: each for name, each in vars(value).items() if isinstance(each, _DATA)}
+            return make, arguments, data | state, *rest
     elif isinstance(value, torch.nn.Module) and is_parametrized(value):
         return object.__new__, (type(value),), vars(value)
     elif type(value) is cached_property:  # It holds a lock before Python 3.12.

@@ -1,5 +1,6 @@
 """An edit to a `RemoteModule` takes effect as it would locally, or raises."""
 
+import copy
 import types
 
 import pytest
@@ -71,6 +72,15 @@ def test_a_reparametrized_module_trains(dev, edit):
     assert_agrees(program, dev)
 
 
+def test_a_deep_copy_keeps_the_hooks(dev):
+    def program(device):
+        model = wrap(net(), device)
+        model.register_forward_hook(lambda _, args, output: output * 2)
+        return trained(copy.deepcopy(model), device)
+
+    assert_agrees(program, dev)
+
+
 @pytest.mark.parametrize("removed", [False, True])
 def test_a_child_takes_a_parametrization(dev, removed):
     def program(device):
@@ -121,9 +131,11 @@ def test_other_code_that_would_be_skipped_raises(dev):
     with model[0].bias.register_hook(print), pytest.raises(RuntimeError, match="never run"):
         dev.run(lambda: model(x).sum().backward())
     with nn.modules.module.register_module_forward_hook(print):
-        pytest.raises(RemoteError, model, x).match("never run")
+        with pytest.raises(RemoteError, match="never run"):
+            model(x)
     model._modules["1"] = nn.ReLU()
-    pytest.raises(RemoteError, model, x).match("add_module")
+    with pytest.raises(RemoteError, match="add_module"):
+        model(x)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -178,7 +190,8 @@ def test_an_edit_to_an_outdated_attribute_raises(dev):
     seen = model.seen
     model(x)
     seen.append(0)
-    pytest.raises(RemoteError, model, x).match("Read it again")
+    with pytest.raises(RemoteError, match="Read it again"):
+        model(x)
     assert model.seen == [2]
 
 
@@ -201,7 +214,8 @@ def test_an_edit_to_an_offloaded_weight_is_still_an_error(dev):
     with torch.autograd.graph.save_on_cpu():
         loss = model(torch.randn(3, 4)).sum()
     model[2].weight.detach().mul_(2)
-    pytest.raises(RuntimeError, loss.backward).match("modified by an inplace")
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
 
 
 def test_it_follows_the_fast_path_switch(dev):

@@ -21,7 +21,7 @@ from remotedev import RemoteError, RemoteModule
 from remotedev.proxies.changes import Edits
 from remotedev.wire.frames import BadFrame
 
-from ..support import assert_same
+from ..support import assert_same, counting
 
 # Torch's scheduler marks the optimizer's `step`, and the mark is not pickled.
 pytestmark = pytest.mark.filterwarnings("ignore:Seems like `optimizer.step")
@@ -210,6 +210,38 @@ def test_gradients_flow_through_what_a_call_stored(dev):
     assert x.grad.tolist() == [3, 3]
 
 
+def test_cpu_tensors_come_back_together(dev):
+    steps = [torch.zeros(()) for _ in range(20)]
+    with counting(dev) as grown:
+        dev.run(lambda: [step.add_(1) for step in steps] and None)
+    assert (sum(steps), grown["round_trips"]) == (20, 2)
+
+
+def test_state_that_a_class_pickles_in_its_own_way(dev):
+    class Nesting:  # As a Pydantic model does.
+        def __getstate__(self):
+            return {"fields": vars(self)}
+
+        def __setstate__(self, state):
+            self.__dict__ = state["fields"]
+
+    def program(run):
+        weight, counter = nn.Parameter(torch.ones(2)), Nesting()
+        optimizer, counter.calls = torch.optim.LBFGS([weight], max_iter=2), 0
+
+        def closure():
+            counter.calls += 1
+            optimizer.zero_grad()
+            (loss := weight.pow(4).sum()).backward()
+            return loss
+
+        for each in run, run, locally:
+            each(optimizer.step, closure)
+        return weight, counter.calls
+
+    assert_same(program(dev.run), program(locally))
+
+
 class Copying:
     def __init__(self):
         self.rows = []
@@ -223,6 +255,7 @@ class Copying:
     [
         (itertools.count, next),
         (Copying, lambda each: each.rows.append(1)),
+        (lambda: nn.LazyLinear(1), lambda each: each(torch.ones(1, 2))),
         (nn.Sequential, lambda each: each.append(nn.ReLU())),
         (nn.ReLU, lambda each: each.register_forward_hook(print) and None),
         (lambda: [[]], lambda each: each.append(iter(each[0]))),

@@ -53,6 +53,14 @@ def _refill(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
+def _set_class(module: nn.Module, kind: type, members: list[str]) -> None:
+    """Unpickling a class again adds members to it, but removes none."""
+    for name, member in list(vars(kind).items()):
+        if isinstance(member, property) and name not in members:
+            delattr(kind, name)
+    module.__class__ = kind
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "call": lambda owner, /, *args, **kwargs: owner(*args, **kwargs),
     "method": lambda owner, name, /, *args, **kwargs: getattr(owner, name)(*args, **kwargs),
@@ -60,6 +68,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "identity": lambda value: value,
     "hold": iterables.hold,
     "refill": _refill,
+    "set_class": _set_class,
     "package_digest": packages.digest_of,
     "load_state": _load_own_state,
     "operator": lambda owner, name, *args: getattr(operator, name)(owner, *args),
@@ -230,7 +239,11 @@ def _invoke(call: Call, function: Callable[[], Any]) -> Any:
 def _refusing_hooks(call: Call, values: list[Any], mirrors: list[Mirrored]) -> Iterator[None]:
     """Raise at the moment when a hook that is on the client should run."""
 
+    running = [True]  # A copy that the call makes of a module keeps the hook.
+
     def refuse(*_: Any) -> None:
+        if not running:
+            return
         raise RuntimeError(
             "this call reached a hook, or a replaced forward, that would never run, because it is "
             "on the client and the call is on the worker. Register it there, inside dev.run(), or "
@@ -238,6 +251,7 @@ def _refusing_hooks(call: Call, values: list[Any], mirrors: list[Mirrored]) -> I
         )
 
     with contextlib.ExitStack() as stack:
+        stack.callback(running.clear)
         for each in call.hooked:
             if isinstance(each, int):
                 stack.enter_context(values[each].register_hook(refuse))

@@ -50,11 +50,15 @@ class Watch:
         self._memo = memo  # Alive, so that no id is reused.
         found = {n: value for n, value in memo.items() if type(value) not in ATOMS}
         self._numbers = {id(value): number for number, value in found.items()}
-        own = set(map(id, attachments))
-        watched = [v for v in found.values() if id(v) not in own and snapshots.is_a_copy(v)]
+        attached = set(map(id, attachments))
+        unpickled = [value for value in found.values() if id(value) not in attached]
+        self._types = [(value, type(value)) for value in unpickled]
+        watched = list(filter(snapshots.is_a_copy, unpickled))
         owners = [value for value in watched if type(value) not in _CONTAINERS]
-        own = {id(table) for v in owners if (table := snapshots.own_dict(v)) is not v}
-        self._before = {id(v): (v, self._take(v)) for v in watched if id(v) not in own}
+        # An object's table of attributes is watched as a part of that object.
+        tables = {id(table) for v in owners if (table := snapshots.own_dict(v)) is not v}
+        self._shared = self._numbers.keys() - tables
+        self._before = {id(v): (v, self._take(v)) for v in watched if id(v) not in tables}
         self._copies = set(map(id, copies))
         # Containers that an object made for itself while it was unpickled have no number.
         self._private = {
@@ -70,7 +74,7 @@ class Watch:
         self._edits: Changes = {"made": [], "edits": [], "lost": []}
 
     def _take(self, value: Any) -> Snapshot:
-        return snapshots.take(value, self._numbers)
+        return snapshots.take(value, self._shared)
 
     def _unnumbered(self, value: Any) -> Iterator[Any]:
         stack, seen = [value], set()
@@ -84,6 +88,11 @@ class Watch:
 
     def describe(self, encode: Callable[[Any], Any]) -> Changes:
         """`encode` must ask `reference` first, and `check_separate` before it keeps an object."""
+        self._edits["lost"] += [
+            f"a {kind.__name__}: it became a {type(value).__name__}"
+            for value, kind in self._types
+            if type(value) is not kind
+        ]
         refilled = defaultdict(set)
         for (owner, name), containers in self._private.items():
             if not all(_same(before.items, self._take(each).items) for each, before in containers):

@@ -63,7 +63,8 @@ def _layout(kind: type) -> _Layout:
         )
         for base in kind.__mro__
     )
-    chooses_state = any(
+    # The client sends more of an optimizer than its class would.
+    chooses_state = not issubclass(kind, torch.optim.Optimizer) and any(
         isinstance(getattr(kind, name, None), types.FunctionType)
         for name in ("__getstate__", "__reduce__", "__reduce_ex__")
     )
