@@ -75,6 +75,12 @@ def test_a_step_keeps_its_state_and_training_goes_on_locally(dev, wrap, where):
     assert actual[-1] == (expected[-1] if where == "cpu" else 1)
 
 
+def test_new_state_on_the_workers_cpu_comes_to_the_clients(accelerator):
+    state = {}
+    accelerator.run(lambda d: state.update(a=torch.ones(1), b=torch.ones(1, device=d)), accelerator)
+    assert (state["a"].device.type, state["b"].device) == ("cpu", accelerator)
+
+
 def test_variables_and_class_attributes(dev, monkeypatch):
     def program(run):
         module = sys.modules["counting"] = types.ModuleType("counting")
