@@ -83,9 +83,6 @@ _forward_ad = private("torch.autograd.forward_ad")
 private("torch.autograd.forward_ad._current_level")
 
 schema_of = operator.attrgetter("_schema")
-hooks_of = operator.attrgetter(
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-)
 
 
 def device_type_code(key: str) -> int:

@@ -15,7 +15,7 @@ def _by_name(constant: Any) -> Any:
 
 
 # Pickle would guess their module, and take any that has imported torch.
-REDUCERS = dict.fromkeys((torch.memory_format, torch.qscheme), _by_name)
+REDUCERS: dict[type, Any] = dict.fromkeys((torch.memory_format, torch.qscheme), _by_name)
 
 
 class _Pickler(pickle.Pickler):

@@ -23,6 +23,7 @@ from ..errors import RemoteError
 from ..native.choice import core
 from ..protocol.generators import GLOBAL_STREAMS, stream_of
 from ..protocol.internals import GRADIENT_HOOKS
+from ..protocol.pickling import REDUCERS
 from ..protocol.tensors import GradRole, disassemble, has_parts, is_wrapper, layout_of
 from ..session import reports
 from ..session.leases import live
@@ -266,6 +267,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, torch.Generator) and (handle := core().generator_handle(value)):
             self.require(live[handle].owner.session, "a generator")
             return self._attach(value, ("generator", handle))
+        elif reduce := REDUCERS.get(type(value)):
+            return reduce(value)
         elif stream := stream_of(value):
             self.draws = True
             return getattr, (_Member(stream, "shuffle"), "__self__")

@@ -372,12 +372,6 @@ class ChooseAttention(Request[int]):
 
 
 @dataclass
-class HasPackage(Request[bool]):
-    ignores_errors = True
-    name: str
-
-
-@dataclass
 class HasOperator(Request[bool]):
     ignores_errors = suits_capture = True
     name: str

@@ -1,6 +1,5 @@
 """Runs batches of commands, in order, on one thread."""
 
-import importlib.util
 import os
 import pickle
 import time
@@ -90,7 +89,6 @@ class Executor:
             m.QueryDevice: _plain(own.query),
             m.GetRandom: _plain(own.get_random),
             m.ChooseAttention: _plain(functions.choose_attention),
-            m.HasPackage: _plain(lambda r: importlib.util.find_spec(r.name) is not None),
             m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.modules)),
             m.RunTrial: _plain(lambda r: trials.run_for_reply(r.name, r.device)),
             m.BeginCapture: _plain(self._begin_capture),

@@ -5,7 +5,6 @@ import io
 import os
 import signal
 import stat
-import threading
 
 import cloudpickle
 import pytest

@@ -56,7 +56,7 @@ def no_source(monkeypatch):
 
 
 def exchange(session):
-    return session.ask(messages.HasPackage("torch"))
+    return session.ask(messages.HasOperator("aten::add", []))
 
 
 def test_a_reply_may_come_a_byte_at_a_time():

@@ -71,12 +71,12 @@ def test_a_cut_at_any_byte_loses_and_repeats_nothing(direction, monkeypatch):
     session = Session("memory", link, threads=None, timeout=30, heartbeat=30, **hooks)
     try:
         before = far.wires[direction].written
-        session.ask(messages.HasPackage("first"))
+        session.ask(messages.HasOperator("aten::add", ["first"]))
         positions = range(far.wires[direction].written - before - 2)
         for position in positions:
             wires = far.wires
             wires[direction].inject("cut", after=position)
-            assert session.ask(messages.HasPackage(f"{position:05}"))
+            assert session.ask(messages.HasOperator("aten::add", [f"{position:05}"]))
             assert far.wires is not wires
         assert runs == ["first", *(f"{position:05}" for position in positions)]
     finally:
