@@ -65,9 +65,11 @@ class FarSide:
 def test_a_cut_at_any_byte_loses_and_repeats_nothing(direction, monkeypatch):
     monkeypatch.setattr("remotedev.links.bootstrap.first_line", lambda *_: b"\n")
     far, runs = FarSide(), []
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: runs.append(name) or name)
+    monkeypatch.setattr(
+        "remotedev.worker.functions.has_operator", lambda _, names: runs.extend(names) or True
+    )
     link = resuming.ResumingLink(far.dial, 30, 30, 30)
-    hooks = {"on_end": lambda: None, "on_late_error": lambda _: None}
+    hooks = {"on_end": lambda: None, "recover": lambda *_: None}
     session = Session("memory", link, threads=None, timeout=30, heartbeat=30, **hooks)
     try:
         before = far.wires[direction].written
