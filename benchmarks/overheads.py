@@ -12,8 +12,8 @@ from . import programs
 _STARTUP = """
 import time, torch
 start = time.perf_counter()
-import remotedev.install.registration
-remotedev.install.registration.register()
+import remotedev.registration
+remotedev.registration.register()
 print(time.perf_counter() - start)
 """
 _IDLE = """

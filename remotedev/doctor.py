@@ -12,12 +12,12 @@ import torch
 from .connecting import specs, workers
 from .device import RemoteDevice
 from .errors import RemoteError
-from .install.device_module import devices, memory
 from .links import ssh
 from .native import build
 from .native.choice import core, is_turned_off
 from .protocol import trials
 from .protocol.tensors import from_bytes
+from .runtime.device_module import devices, memory
 from .tensors import targets
 from .wire.messages import RunTrial
 

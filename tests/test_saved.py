@@ -34,8 +34,9 @@ def test_they_open_on_remote_devices(versions, as_cuda):
             expected = torch.rand(8, generator=torch.Generator().manual_seed(11))[5:].tolist()
             torch.remote.set_rng_state(plain["device state"], b)
             restored = torch.Generator(b).set_state(plain["generator state"])
-            for generator in objects["generator"], restored, None:
+            for generator in objects["generator"], restored:
                 assert torch.rand(3, device=b, generator=generator).tolist() == expected
+            assert torch.equal(torch.remote.get_rng_state(b), plain["device state"])
             assert type(objects["model"]) is remotedev.DataParallel
             assert objects["model"](torch.ones(4, 2)).tolist() == [[6]] * 4
     """

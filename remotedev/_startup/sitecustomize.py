@@ -11,7 +11,7 @@ _FOLDER = os.path.dirname(__file__)
 
 
 def _take_devices(_: object = None) -> None:
-    importlib.import_module("remotedev.connecting.lineup").follow_plan()
+    importlib.import_module("remotedev.connecting.cuda_devices").follow_plan()
 
 
 def _after_either(_: object) -> None:

@@ -5,8 +5,8 @@ import re
 import torch
 
 from ..errors import ConnectError, RemoteError
-from ..install.registration import register
 from ..ops import settings
+from ..registration import register
 from ..session.session import Session
 from ..tensors import targets
 from ..tensors.targets import TYPE, Target

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import ConnectError, RemoteError
-from ..install.registration import register
-from ..links import bootstrap, ssh
+from ..links import bootstrap, dialling, ssh
 from ..links.base import Link
 from ..links.process import ProcessLink
 from ..links.resuming import ResumingLink
@@ -22,10 +21,11 @@ from ..links.rpc import link as rpc
 from ..ops import settings
 from ..protocol.internals import torch_version, torch_version_problem
 from ..recovery import raising
+from ..registration import register
 from ..session.session import Session
 from ..tensors import targets
 from ..wire.sequencing import FAREWELL
-from . import dialling, notebooks, specs
+from . import notebooks, specs
 
 _TIMEOUT = 60.0
 _HEARTBEAT = 30.0

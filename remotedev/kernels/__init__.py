@@ -1,1 +1,1 @@
-"""The ops that cannot take the generic path."""
+"""The dispatcher kernels of ops that cannot take the generic path."""

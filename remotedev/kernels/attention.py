@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import internals
 from ..ops import settings
-from ..ops.detours import Detour, taken
+from ..ops.redirects import Detour, taken
 from ..protocol.internals import torch_version
 from ..tensors import targets
 from ..tensors.targets import Target

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import internals
 from ..native.choice import compiled
-from ..ops import backstage
+from ..ops.meta import meta_thread
 from ..protocol.internals import aten
 from ..protocol.names import OpName, find_op
 from ..protocol.tensors import tensors_in
@@ -143,7 +143,9 @@ def kernel_for(name: str) -> Callable[..., Any]:
         if policy is None:
             if len(_policies) > 4096:
                 _policies.clear()
-            policy = backstage.run(partial(_find_policy, find_op(name), args, kwargs, kind, dtype))
+            policy = meta_thread.run(
+                partial(_find_policy, find_op(name), args, kwargs, kind, dtype)
+            )
             _policies[key] = policy
         only_casts = policy.op is find_op(name) and not (policy.more_args or policy.more_kwargs)
         if native and only_casts and native.teach_casts(name, policy.dtypes):

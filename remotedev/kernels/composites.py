@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..ops import shape_rules
-from ..ops.detours import USUAL
 from ..ops.dispatch import generic, kernel_for
+from ..ops.meta import shape_rules
 from ..ops.operators import ALL_GROUPS, Operator
+from ..ops.redirects import USUAL
 from ..protocol.names import find_op
 from ..protocol.tensors import has_parts, tensors_in
 from ..tensors import targets
-from . import norms, recordings
+from . import norms, remote_autograd
 
 Kernel = Callable[..., Any]
 
@@ -127,8 +127,8 @@ def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if tracked:
         *outputs, token = outputs
         masks = [(1 << len(tracked)) - 1] * len(outputs)
-        outputs = recordings.attach(
-            recordings.Recording(token, list(tracked.values()), outputs, masks, op=name)
+        outputs = remote_autograd.attach(
+            remote_autograd.Recording(token, list(tracked.values()), outputs, masks, op=name)
         )
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

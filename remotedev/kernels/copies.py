@@ -12,7 +12,7 @@ from ..protocol.tensors import disassemble, has_parts
 from ..tensors import sparse, targets
 from ..tensors.storage import owner_of
 from ..tensors.targets import TYPE
-from . import peer_copies, transfers
+from ..transfer import peer_copies, transfers
 
 
 def _copy_prediction(args: Any, _: Any) -> Any:

@@ -11,7 +11,7 @@ from ..native.choice import core
 from ..ops.dispatch import generic, kernel_for
 from ..ops.operators import Operator
 from ..protocol.tensors import extent, is_wrapper, layout_of
-from ..session.leases import live
+from ..session.handles import live
 from ..tensors import storage
 
 _grow = kernel_for(Operator("grow", written=(0,), predictor=lambda *_: ()))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..ops.detours import Detour
+from ..ops.redirects import Detour
 from ..protocol.tensors import CHANNELS_LAST
 
 

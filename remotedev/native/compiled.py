@@ -14,7 +14,7 @@ import torch
 from .. import internals
 from ..protocol.internals import storage_identity
 from ..protocol.tensors import Layout, extent
-from ..session import leases, threads
+from ..session import handles, threads
 from .base import TYPE, Services, sample_of, unsupported_dtype
 
 _SCHEMAS = {
@@ -123,8 +123,8 @@ class CompiledCore:
     def connect_fast_path(self, follow_settings: Callable[[bool], None], births: Any) -> None:
         shared = (
             self._errors,
-            leases.live,
-            leases.next_handle,
+            handles.live,
+            handles.next_handle,
             follow_settings,
             births,
             perf_counter,

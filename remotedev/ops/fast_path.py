@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import internals
 from ..native.compiled import CompiledCore
-from ..session.leases import Tenancy
+from ..session.handles import Tenancy
 from ..tensors.storage import Blueprint
 from .plans import Argument, Plan
 

@@ -13,10 +13,11 @@ from ..protocol.tensors import tensors_in, without_overlap
 from ..tensors import targets
 from ..tensors.storage import Blueprint
 from ..tensors.targets import Target
-from . import corrections, prediction, rehearsal, signatures, tables
+from . import signatures, tables
+from .meta import corrections, prediction, structured
+from .meta.prediction import Output
 from .operators import Operator
 from .plans import Argument, Arguments, AskingPlan, Plan, argument
-from .prediction import Output
 
 _GENERATION = 1024
 
@@ -30,7 +31,7 @@ class _RehearsedPlan:
         self._operator = operator
 
     def run(self, _: list[Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
-        return rehearsal.step(self._operator, args, kwargs)
+        return structured.step(self._operator, args, kwargs)
 
 
 class Planner:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..native.choice import core
 from ..protocol.templates import Slot
 from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, to_bytes
-from ..session.leases import live
+from ..session.handles import live
 from ..tensors import targets
 from ..tensors.storage import address_of, owner_of
 from ..tensors.targets import TYPE, Target

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..groups import forming
-from ..kernels import peer_copies
+from ..distributed import forming
 from ..session.interrupts import uninterrupted
 from ..tensors import targets
 from ..tensors.targets import Target
+from ..transfer import peer_copies
 from .replicas import buckets, packed, unpacked
 
 _TIMEOUT = 1800.0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..internals import breaks_graphs
-from ..kernels import recordings, transfers
+from ..kernels import remote_autograd
 from ..ops import settings
 from ..protocol import generators
 from ..protocol.internals import gradient_hooks, pytree_nodes
@@ -18,6 +18,7 @@ from ..session import reports
 from ..session.connection import Ticket
 from ..tensors.replies import Reply
 from ..tensors.targets import TYPE, Target
+from ..transfer import transfers
 from ..wire.calls import Call, CallResults
 from .changes import Edits
 from .pickling import Packer, Proxies
@@ -139,7 +140,7 @@ class CallReply(Reply):
         self._cut_off: list[Tensor] = []
         self._edits: Edits | None = None
         self._streams: dict[str, Any] = {}
-        self._recording: recordings.Recording | None = None
+        self._recording: remote_autograd.Recording | None = None
         self.tags |= {
             "container": self._container,
             "module": lambda index, number: packer.mirrors[index].known_node(number),
@@ -171,7 +172,7 @@ class CallReply(Reply):
             self._edits = Edits(self.packer, self, changes)
         if graph := self.message["graph"]:
             outputs = [self.decode(name) for name in graph["outputs"]]
-            self._recording = recordings.Recording(
+            self._recording = remote_autograd.Recording(
                 token=self.tensor(graph["token"]),
                 inputs=[self.inputs[index] for index in graph["inputs"]],
                 outputs=outputs,
@@ -187,9 +188,9 @@ class CallReply(Reply):
         if written:
             torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
         if self._recording:
-            recordings.attach(self._recording)
+            remote_autograd.attach(self._recording)
         if self._cut_off:
-            recordings.cut_off(self._cut_off)
+            remote_autograd.cut_off(self._cut_off)
         changed = {*message["written"], *(index for index, _ in message["moved"])}
         if returned := changed & set(originals) | self.packer.always_returned:
             transfers.expecting(  # In one round trip: Adam has a step count for each parameter.

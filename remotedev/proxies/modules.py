@@ -11,11 +11,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..connecting.devices import target_of
 from ..internals import breaks_graphs
-from ..kernels import transfers
 from ..protocol.internals import module_hooks, own_buffers, own_children, own_parameters
 from ..session import reports
 from ..tensors import targets
 from ..tensors.storage import session_of
+from ..transfer import transfers
 from ..wire.messages import Vacate
 from . import calls, objects
 from .mirror import Mirror, own_tensors

@@ -26,7 +26,7 @@ from ..protocol.internals import GRADIENT_HOOKS
 from ..protocol.pickling import REDUCERS
 from ..protocol.tensors import GradRole, disassemble, has_parts, is_wrapper, layout_of
 from ..session import reports
-from ..session.leases import live
+from ..session.handles import live
 from ..session.session import Session
 from ..tensors import targets
 from ..tensors.storage import address_of, session_of

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..connecting.devices import target_of
 from ..errors import RemoteError
-from ..kernels import peer_copies
 from ..links.rpc import link as rpc
 from ..links.rpc.link import OnPeer, RpcLink
 from ..protocol.tensors import has_parts, layout_of
@@ -16,6 +15,7 @@ from ..session.interrupts import uninterrupted
 from ..session.session import Session
 from ..tensors.storage import address_of, owner_of
 from ..tensors.targets import TYPE
+from ..transfer import peer_copies
 from ..wire.messages import Receive, Send
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..protocol.tensors import HANDLE_MASK, Layout, disassemble, has_parts, layout_of
-from ..session.leases import live
+from ..session.handles import live
 from ..session.session import Session
 from ..tensors import sparse, storage
 from ..tensors.targets import Target

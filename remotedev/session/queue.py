@@ -13,9 +13,9 @@ from ..protocol.framing import encode
 from ..wire.frames import Buffer, Kind
 from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Message, Op, Request
 from . import waits
+from .compression import Squeezer
 from .connection import POLL_SECONDS, Connection
-from .leases import Lease, live
-from .squeezing import Squeezer
+from .handles import Lease, live
 from .threads import MAIN, Threads, ThreadState
 
 INLINE_BYTES = 1 << 16

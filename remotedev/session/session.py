@@ -11,6 +11,7 @@ from ..doorbell import Doorbell
 from ..errors import RemoteError
 from ..links.base import Link
 from ..protocol.values import Decoder
+from ..transfer.pending_chunks import Loans
 from ..wire.calls import Call
 from ..wire.frames import BadFrame
 from ..wire.messages import (
@@ -26,9 +27,8 @@ from ..wire.messages import (
 )
 from . import advice, handshake, reports, waits
 from .connection import SPIN_SECONDS, Connection, Ticket
+from .handles import Lease, lease, live, next_handle
 from .interrupts import uninterrupted
-from .leases import Lease, lease, live, next_handle
-from .loans import Loans
 from .queue import Queue
 from .threads import Threads, ThreadState
 

@@ -7,7 +7,7 @@ import torch
 from ..protocol.tensors import DTYPES, HANDLE_STEP, Layout, extent, has_parts
 from ..protocol.values import Decoder
 from ..session.connection import Ticket
-from ..session.leases import live
+from ..session.handles import live
 from ..wire.frames import BadFrame
 from ..wire.messages import Bind, Results
 from . import sparse, storage, targets

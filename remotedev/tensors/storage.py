@@ -18,7 +18,7 @@ from ..protocol.tensors import (
     is_wrapper,
     set_lazy_bits,
 )
-from ..session.leases import Lease, Tenancy, live, next_handle
+from ..session.handles import Lease, Tenancy, live, next_handle
 from ..session.session import Session
 from .targets import Target
 

@@ -12,7 +12,7 @@ from ..errors import RemoteError
 from ..native.base import TYPE as TYPE
 from ..native.choice import core
 from ..protocol.internals import torch_version
-from ..session import leases
+from ..session import handles
 from ..session.session import Session
 from ..wire.messages import OpenDevice, SeedAll, SetRandom
 
@@ -95,8 +95,8 @@ def _unused_index(identity: tuple[str, torch.device]) -> int:
     for index in range(len(promised), MAX_DEVICES):
         if index not in table:
             return index
-    entries = list(leases.live.values())
-    holding = {e.owner for e in entries if type(e) is not leases.Lease or e() is not None}
+    entries = list(handles.live.values())
+    holding = {e.owner for e in entries if type(e) is not handles.Lease or e() is not None}
     for target in known()[len(promised) :]:
         if not (target.is_open or target.names or target in holding):
             return target.index

@@ -17,20 +17,21 @@ from ..wire import messages as m
 from ..wire.calls import Call, CallAhead
 from ..wire.frames import Frame
 from ..wire.importer import SourceImporter
-from . import devices, functions
-from .captures import Capture
-from .clocks import Clocks
-from .compiled import CompiledGraph
-from .copies import Copies
-from .disk_cache import DiskCache
+from .device import devices
+from .device.events import Clocks
+from .distributed import member
+from .distributed.collectives import Collectives
 from .failures import Effects, Failures
-from .groups import member
-from .groups.collectives import Collectives
+from .kernels import functions
+from .kernels.captures import Capture
+from .kernels.compiled import CompiledGraph
 from .port import Port
 from .python.calls import Calls
 from .results import run_and_describe
+from .runner import Runner, Unreadable, undecodable
 from .store import Store
-from .templates import Runner, Unreadable, undecodable
+from .transfer.disk_cache import DiskCache
+from .transfer.peer import Copies
 
 _ONE_ELEMENT = torch.zeros((), dtype=torch.int64)
 # What these check has failed already. Programs catch their errors and try again.

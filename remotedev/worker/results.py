@@ -12,8 +12,8 @@ from ..protocol import internals
 from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, is_wrapper, layout_of
 from ..protocol.values import Encoder, NotPlain, class_name
 from ..wire import messages
+from .runner import Runner, flattened
 from .store import Store
-from .templates import Runner, flattened
 
 
 class _Cycle(Exception):

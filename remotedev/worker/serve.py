@@ -19,7 +19,7 @@ from .. import pipes
 from ..protocol.internals import torch_version_problem
 from ..protocol.values import class_name
 from ..wire.messages import Hello, Printed, Unfit, Warned
-from . import devices
+from .device import devices
 from .executor import Executor
 from .host.output import Output
 from .port import LinkEnded, Port

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from ..wire.messages import Unfit
-from .host.keeper import keep
+from .host.daemon import keep
 from .host.output import Output
 from .host.supervisor import supervise
 

@@ -1,7 +1,7 @@
 """Libraries that look for CUDA by themselves, under `remotedev run`."""
 
-from ..connecting.test_as_cuda import run_as_cuda
 from ..cuda.null.build import environment
+from ..cuda_mode.test_as_cuda import run_as_cuda
 from ..support import free_port
 
 

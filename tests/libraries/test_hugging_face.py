@@ -9,8 +9,8 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from remotedev import RemoteDevice
 
-from ..session.test_narrow_links import connected
 from ..support import assert_agrees, assert_same, counting
+from ..transfer.test_narrow_links import connected
 
 IDS = torch.arange(8).view(2, 4)
 

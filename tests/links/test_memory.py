@@ -5,13 +5,14 @@ import contextlib
 import pytest
 
 from remotedev import WorkerLost
-from remotedev.links.memory import MemoryLink, Wire
 from remotedev.session.session import Session
 from remotedev.wire import messages
 from remotedev.wire.frames import GREETING
 from remotedev.worker.executor import Executor
 from remotedev.worker.port import LinkEnded, Port
 from remotedev.worker.serve import greeting
+
+from .memory import MemoryLink, Wire
 
 
 def skip_line(wire):

@@ -17,7 +17,6 @@ import torch
 import remotedev
 from remotedev import RemoteDevice, WorkerLost
 from remotedev.links import resuming
-from remotedev.links.memory import MemoryLink, Wire
 from remotedev.session.session import Session
 from remotedev.tensors import targets
 from remotedev.wire import messages
@@ -26,6 +25,7 @@ from remotedev.wire.sequencing import Stream
 
 from .. import servers
 from ..support import assert_same, eventually, has_ended, python_command, running, tied_net, train
+from .memory import MemoryLink, Wire
 from .test_memory import serve, skip_line
 
 pytestmark = pytest.mark.usefixtures("no_gc_callbacks")
@@ -66,7 +66,8 @@ def test_a_cut_at_any_byte_loses_and_repeats_nothing(direction, monkeypatch):
     monkeypatch.setattr("remotedev.links.bootstrap.first_line", lambda *_: b"\n")
     far, runs = FarSide(), []
     monkeypatch.setattr(
-        "remotedev.worker.functions.has_operator", lambda _, names: runs.extend(names) or True
+        "remotedev.worker.kernels.functions.has_operator",
+        lambda _, names: runs.extend(names) or True,
     )
     link = resuming.ResumingLink(far.dial, 30, 30, 30)
     hooks = {"on_end": lambda: None, "recover": lambda *_: None}

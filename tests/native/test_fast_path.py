@@ -14,7 +14,7 @@ from remotedev import RemoteDevice, WorkerLost
 from remotedev.native.choice import is_compiled
 from remotedev.ops import dispatch
 from remotedev.protocol import settings
-from remotedev.session.leases import live
+from remotedev.session.handles import live
 
 from ..support import assert_agrees, bad_lookup
 

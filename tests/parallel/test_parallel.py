@@ -136,9 +136,9 @@ def test_data_parallel_with_any_batch(dev, other, batch, direct):
 def test_data_parallel_moves_weights_in_a_few_copies(dev, other):
     def messages(depth):
         model = DataParallel(nn.Sequential(*(nn.Linear(2, 2) for _ in range(depth))), [dev, other])
-        before = remotedev.kernels.peer_copies.next_copy()
+        before = remotedev.transfer.peer_copies.next_copy()
         model(torch.ones(4, 2)).sum().backward()
-        return remotedev.kernels.peer_copies.next_copy() - before
+        return remotedev.transfer.peer_copies.next_copy() - before
 
     assert messages(1) == messages(20)
 

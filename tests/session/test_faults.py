@@ -14,8 +14,8 @@ import torch
 
 import remotedev
 from remotedev import RemoteDevice, WorkerLost
-from remotedev.kernels import progress
 from remotedev.tensors import targets
+from remotedev.transfer import progress
 
 from .. import servers
 from ..support import eventually, has_ended, python_command, require, run_script, running

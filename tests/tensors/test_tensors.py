@@ -265,14 +265,14 @@ def test_an_ops_warning_reaches_the_client(dev):
 
 
 def test_caches_are_bounded_with_ever_changing_shapes(dev):
-    from remotedev.session import leases
+    from remotedev.session import handles
 
     x = torch.ones(5000, device=dev)
-    before = len(leases.live)
+    before = len(handles.live)
     for length in range(1, 5000):
         x[:length].neg()
     assert F.relu(x).sum().item() == 5000
-    assert len(leases.live) - before <= 2 * 1024 + 10
+    assert len(handles.live) - before <= 2 * 1024 + 10
 
 
 def test_every_aten_schema_can_be_read(dev):
@@ -284,12 +284,12 @@ def test_every_aten_schema_can_be_read(dev):
 
 
 def test_dropping_tensors_helps_at_the_limit_of_live_ones(dev, monkeypatch):
-    from remotedev.session import leases
+    from remotedev.session import handles
 
     kept = [torch.ones(1, device=dev) for _ in range(2000)]
-    monkeypatch.setattr(leases, "_HANDLES", range(len(leases.live)))
+    monkeypatch.setattr(handles, "_HANDLES", range(len(handles.live)))
     with pytest.raises(remotedev.RemoteError, match="tensors are alive"):
-        collections.deque(itertools.islice(iter(leases.next_handle, None), 9_000_000), 0)
+        collections.deque(itertools.islice(iter(handles.next_handle, None), 9_000_000), 0)
     kept.clear()
     assert torch.ones(1, device=dev).item() == 1
 

@@ -9,13 +9,13 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #endif
 
-#include "detours.h"
 #include "generator.h"
 #include "guard.h"
 #include "hooks.h"
 #include "kernels.h"
 #include "memory.h"
 #include "profiler.h"
+#include "redirects.h"
 #include "services.h"
 
 // From libtorch_python. Their headers would need Python's, which many systems lack.

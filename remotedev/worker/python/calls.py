@@ -14,9 +14,9 @@ from torch import nn
 from ...protocol import generators, packages
 from ...protocol.values import describe_error
 from ...wire.calls import Call, CallResults, Changes, KeptGraph
-from .. import graphs
-from ..devices import Devices
+from ..device.devices import Devices
 from ..failures import Failures
+from ..kernels import autograd
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
@@ -320,14 +320,14 @@ def _graph(
     leaves = [inputs[index].leaf for index in tracked]
     masks, predictable = [0] * len(outputs), True
     if tracked and outputs:
-        masks, predictable = graphs.reach(leaves, [tensor for _, tensor in outputs])
+        masks, predictable = autograd.reach(leaves, [tensor for _, tensor in outputs])
     joined = [index for index, mask in enumerate(masks) if mask or not predictable]
     cut_off = [
         name[1] for i, (name, _) in enumerate(outputs) if i not in joined and name[0] == "tensor"
     ]
     if not joined:
         return None, cut_off
-    token = graphs.token_for(leaves, [outputs[index][1] for index in joined], device)
+    token = autograd.token_for(leaves, [outputs[index][1] for index in joined], device)
     graph: KeptGraph = {
         "token": results.add_tensor(token),
         "inputs": tracked,

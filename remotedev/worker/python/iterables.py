@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...protocol.internals import pytree_nodes, tree_map
 from ...protocol.tensors import has_parts
-from ..uploads import copy_from_host
+from ..transfer.uploads import copy_from_host
 
 
 def hold(factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple["Held", bool, bool]:

@@ -1,0 +1,1 @@
+"""Ships compiled code to a worker."""

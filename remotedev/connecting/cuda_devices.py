@@ -1,0 +1,144 @@
+"""`as_cuda`: lines remote devices up as "cuda:0", "cuda:1" and so on."""
+
+import os
+import re
+import sys
+from typing import Any
+
+import torch
+
+from .. import launching
+from ..cuda_mode import module as cuda_module
+from ..errors import ConnectError, RemoteError
+from ..links.rpc import link as rpc
+from ..registration import check_room, register
+from ..session.session import Session
+from ..tensors import targets
+from ..wire.messages import SetVariables
+from . import specs, workers
+from .devices import require_device, target_on
+
+# Scripts set these before they first use the GPU, which is on the worker.
+_FORWARDED = re.compile(r"CUBLAS_\w+|CUDNN_\w+|NCCL_\w+|PYTORCH_(CUDA_)?ALLOC_CONF")
+
+
+class _Lineup(targets.Lineup):
+    def __init__(self, plan: dict[str, Any]) -> None:
+        self.plan = plan
+        self._all = [(name, torch.device(device)) for name, device in plan["devices"]]
+        self._visible: list[tuple[str, torch.device]] = []
+
+    def devices(self) -> list[tuple[str, torch.device]]:
+        if not targets.table:  # As with CUDA, the variable counts until the first use.
+            self._visible = [self._all[index] for index in _visible_indices(len(self._all))]
+        return self._visible
+
+    def open(self, index: int) -> None:
+        name, device = self.devices()[index]
+        recipe = self.plan["workers"][name]
+        is_ours = workers.recipe_of(name) is not None or not recipe
+        session = workers.session_for(specs.parse(name)) if is_ours else workers.start(name, recipe)
+        own = recipe.get("env", {})
+        variables = {
+            k: v for k, v in os.environ.items() if _FORWARDED.fullmatch(k) and k not in own
+        }
+        session.submit(SetVariables(variables))
+        target_on(session, str(device))
+
+
+def _visible_indices(count: int) -> list[int]:
+    """CUDA's rule: the list ends at its first entry that names no device."""
+    indices: list[int] = []
+    for word in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(","):
+        if word.strip().startswith(("GPU-", "MIG-")):
+            raise RemoteError(
+                f"CUDA_VISIBLE_DEVICES counts the remote devices from 0, so it cannot hold {word}. "
+                "Give that to the worker, with --env or ?env.CUDA_VISIBLE_DEVICES="
+            )
+        if not word.strip().isdecimal() or int(word) >= count or int(word) in indices:
+            break
+        indices.append(int(word))
+    return indices
+
+
+def as_cuda(*specs: str) -> None:
+    """For the rest of this process and in its children, "cuda" means these devices.
+
+    A spec with no device means all of its machine's GPUs. A new plain name is spawned here.
+    """
+    _line_up(list(specs), {})
+
+
+def follow_plan() -> None:
+    """In a Python that `remotedev run` started, or a child of one."""
+    plan = launching.inherited()
+    if "specs" in plan:
+        _line_up(plan["specs"], plan["options"])
+    elif not isinstance(targets.lineup, _Lineup):
+        _install(plan)
+
+
+def _line_up(texts: list[str], options: dict[str, Any]) -> None:
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise TypeError('as_cuda takes one or more specs, such as as_cuda("ssh://gpubox")')
+    parsed = [specs.parse(each) for text in texts for each in specs.split(text)]
+    check_room(as_cuda=True)
+    os.environ.setdefault(launching.CUDA_PLAN, "{}")  # Workers that start here see every GPU.
+    try:
+        sessions = [_session_for(spec, options) for spec in parsed]
+        devices = [
+            [session.name, device]
+            for spec, session in zip(parsed, sessions, strict=True)
+            for device in _devices_of(spec, session)
+        ]
+    finally:
+        if os.environ[launching.CUDA_PLAN] == "{}":
+            del os.environ[launching.CUDA_PLAN]
+    if repeated := [each for each in devices if devices.count(each) > 1]:
+        raise ValueError(
+            f"{'/'.join(repeated[0])} is listed twice. For two devices on one CPU, "
+            "give each a worker of its own, as in a/cpu,b/cpu."
+        )
+    if isinstance(earlier := targets.lineup, _Lineup):
+        if earlier.plan["devices"] != devices:
+            raise RemoteError(
+                f'"cuda" already means {", ".join(map("/".join, earlier.plan["devices"]))}, for '
+                "the rest of this process. Start a fresh process or kernel to change that."
+            )
+        return
+    recipes = {session.name: workers.recipe_of(session.name) for session in sessions}
+    plan = {"devices": devices, "workers": recipes, "cuda": sessions[0].facts.cuda}
+    _install(plan)
+    launching.bequeath(plan)
+
+
+def _session_for(spec: specs.Spec, options: dict[str, Any]) -> Session:
+    name, recipe = spec.worker, workers.recipe_of(spec.worker)
+    if name in rpc.peers() or name.startswith("rank:"):
+        return workers.session_for(spec)
+    if recipe is not None:
+        return workers.session_for(spec) if spec.address else workers.start(name, recipe)
+    if spec.address:
+        return workers.start(name, options | {"target": spec.url})
+    if options.keys() - {"threads", "env"}:  # An empty launcher starts Python here.
+        return workers.start(name, {"python": sys.executable} | options | {"target": []})
+    return workers.start(name, options)
+
+
+def _devices_of(spec: specs.Spec, session: Session) -> list[str]:
+    if spec.names_device:
+        require_device(session, spec.device)
+        return [spec.device]
+    if gpus := [device for device in session.facts.devices if device != "cpu"]:
+        return gpus
+    raise ConnectError(
+        f"worker {session.name!r} has no GPU. Check its torch ({session.facts.torch}) and its "
+        "driver, or add /cpu to its spec to have its CPU stand in for one."
+    )
+
+
+def _install(plan: dict[str, Any]) -> None:
+    register(as_cuda=True)
+    targets.lineup = _Lineup(plan)
+    targets.announce_devices()
+    cuda_module.report_version(plan["cuda"] or None)

@@ -1,0 +1,1 @@
+"""CUDA mode, in which remote devices are called "cuda"."""

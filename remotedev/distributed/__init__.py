@@ -1,0 +1,1 @@
+"""Process groups, whose workers exchange tensors among themselves."""

@@ -1,1 +1,0 @@
-"""Many ops as one command."""

@@ -1,1 +1,0 @@
-"""Groups of workers that exchange tensors among themselves."""

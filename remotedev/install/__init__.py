@@ -1,1 +1,0 @@
-"""All that changes torch: registration, the table of patches and `torch.remote`."""

@@ -1,1 +1,0 @@
-"""What changes in a process whose remote devices are called "cuda"."""

@@ -1,0 +1,121 @@
+"""Joins a graph that the worker keeps to the client's autograd graph, as one node."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..ops.dispatch import kernel_for
+from ..ops.meta import shape_rules
+from ..ops.operators import ALL_GROUPS, Operator
+from ..protocol.internals import version_of
+from ..protocol.tensors import has_parts, layout_of, packed
+
+
+def _predict_gradients(args: Sequence[Any], _: Any) -> Any:
+    expected = args[3]
+    return [layout and shape_rules.blank(layout[1], layout[0], layout[2]) for layout in expected]
+
+
+_backward = kernel_for(
+    Operator("backward", predictor=_predict_gradients, is_large=True, setting_groups=ALL_GROUPS)
+)
+_backward_of_op = kernel_for(
+    Operator("backward", predictor=_predict_gradients, learnable=True, setting_groups=ALL_GROUPS)
+)
+_ask_backward = kernel_for(Operator("backward", always_waits=True, setting_groups=ALL_GROUPS))
+
+
+@dataclass
+class Recording:
+    token: Tensor  # Its storage owns the worker's graph.
+    inputs: list[Tensor]  # In the order of the graph's leaves.
+    outputs: Sequence[Tensor | None]  # In the order of its edges. They get a grad_fn in place.
+    # For each output, the inputs that it depends on, as bits. None: only the worker can tell.
+    masks: list[int] | None
+    rewritten: Sequence[Tensor] = ()  # Outputs that are arguments, changed in place.
+    op: str | None = None  # The op that made it, if it is just one.
+
+
+def _offloads_saved_tensors() -> bool:
+    hooks = internals.saved_tensor_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
+
+
+class OnWorker(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, *given: Tensor) -> tuple[Tensor | None, ...]:
+        # Saving the inputs makes an edit before backward an error, and saving the token lets
+        # checkpointing free the graph. A hook that copies the token would lose it, though.
+        ctx.save_for_backward(recording.token, *recording.inputs)
+        ctx.token = recording.token if _offloads_saved_tensors() else None
+        # Torch does not check what a hook has packed, and the worker leaves the check to us.
+        is_offloaded = ctx.token is not None
+        unchanged = (t for t in recording.inputs if all(t is not r for r in recording.rewritten))
+        ctx.versions = [(weakref.ref(t), version_of(t)) for t in unchanged] if is_offloaded else []
+        ctx.mark_dirty(*recording.rewritten)
+        ctx.set_materialize_grads(False)
+        ctx.masks = None if any(map(has_parts, recording.inputs)) else recording.masks
+        ctx.op = recording.op
+        ctx.untracked = len(given) - len(recording.inputs)
+        return tuple(recording.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        token, *inputs = ctx.saved_tensors
+        if any((t := ref()) is not None and version_of(t) != then for ref, then in ctx.versions):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation. Edit a clone of it, or edit it after backward."
+            )
+        keep = internals.keeps_graph()
+        if ctx.token is not None:
+            token, ctx.token = ctx.token, ctx.token if keep else None
+        given = [None if gradient is None else gradient.detach() for gradient in gradients]
+        if torch.is_grad_enabled():
+            tracked = {i: g for i, g in enumerate(gradients) if g is not None and g.requires_grad}
+            *found, token = _ask_backward(token, given, True, (), tuple(tracked), None)
+            found = attach(Recording(token, [*inputs, *tracked.values()], found, None))
+        elif ctx.masks is None:
+            found = _ask_backward(token, given, keep, (), None, None)
+        else:
+            reached = 0
+            for mask, gradient in zip(ctx.masks, gradients, strict=True):
+                reached |= 0 if gradient is None else mask
+            expected = tuple(
+                packed(layout_of(tensor)) if reached >> index & 1 else None
+                for index, tensor in enumerate(inputs)
+            )
+            kernel = _backward_of_op if ctx.op else _backward
+            found = kernel(token, given, keep, expected, None, ctx.op)
+        return None, *found, *[None] * ctx.untracked
+
+
+def attach(recording: Recording) -> list[Any]:
+    untracked = [t for t in recording.rewritten if all(t is not i for i in recording.inputs)]
+    return list(OnWorker.apply(recording, *recording.inputs, *untracked))  # type: ignore[no-untyped-call]
+
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class CutOff(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensors: list[Tensor], _: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            "backward reached a tensor that was computed from parameters which only its worker "
+            "has. Make their module a RemoteModule, run backward inside dev.run(), or detach it."
+        )
+
+
+def cut_off(tensors: list[Tensor]) -> None:
+    """Make backward through these an error, as a detached tensor would lose gradients quietly."""
+    CutOff.apply(tensors, _ANCHOR)  # type: ignore[no-untyped-call]

@@ -1,0 +1,1 @@
+"""Predicts the shapes, strides and dtypes of an op's results."""

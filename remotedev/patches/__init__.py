@@ -1,0 +1,1 @@
+"""Monkey patches: every attribute of torch or a library that remotedev replaces."""

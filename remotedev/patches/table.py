@@ -1,0 +1,376 @@
+"""Every attribute of torch or another library that remotedev replaces, and why."""
+
+import datetime
+import functools
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from ..cuda_mode import foreign
+from ..native import fallback
+from ..native.base import TYPE
+from ..native.choice import core, is_compiled
+from ..protocol.internals import OLDEST_TORCH, torch_version
+from ..recovery import assignments, optimizers
+from ..runtime import device_module
+from ..transfer import peer_copies
+from . import distributed, rebinding, replacements, saving
+from .libraries import lightning, peft, safetensors, transformers, ultralytics
+
+
+class Patch(NamedTuple):
+    targets: str  # Each is "module:attribute". It is replaced once the module has been imported.
+    reason: str
+    replace: Callable[[Any], Any]
+    since: tuple[int, int] = OLDEST_TORCH  # The first version of torch that has it.
+    applies: Callable[[], bool] = lambda: True
+
+
+def _by_our_own(name: str, reason: str, ours: str = "", **details: Any) -> Patch:
+    function = getattr(device_module, ours or name)
+    return Patch(f"torch.accelerator:{name}", reason, lambda _: function, **details)
+
+
+def _in_lightning(target: str) -> str:
+    return f"lightning.pytorch.{target} pytorch_lightning.{target}"
+
+
+def _in_fallback() -> bool:
+    return not is_compiled()
+
+
+_ForRemote = partial(Patch, applies=lambda: not TYPE.is_cuda)
+_ForCuda = partial(Patch, applies=lambda: TYPE.is_cuda)
+_ForStorage = partial(Patch, applies=lambda: TYPE.is_cuda or _in_fallback())
+_ON_THE_WORKER = "the memory is the worker's"
+_ALWAYS_ZERO = "the fallback's guard always answers device 0"
+_NO_ALLOCATOR = "the fallback has no allocator, and torch does not ask for CUDA's"
+_Fallback = partial(Patch, applies=_in_fallback)
+
+PATCHES = [
+    Patch(
+        "torch.autograd:Variable._execution_engine",
+        "backward's own threads would not see Ctrl-C, and are counted before all devices exist",
+        replacements.Engine,
+    ),
+    Patch(
+        "torch._tensor_str:_tensor_str",
+        "printing fetches what it shows in one wait",
+        replacements.format_values,
+    ),
+    Patch(
+        "torch.nn:Module._apply",
+        "a model moves through the cache, or with one wait",
+        replacements.move_module,
+    ),
+    Patch(
+        "torch.nn:Module.load_state_dict",
+        "what it uploads is weights, for the worker's cache",
+        replacements.load_state,
+    ),
+    Patch(
+        "torch.serialization:load",
+        "the worker's cache may have what it uploads",
+        replacements.load_file,
+    ),
+    Patch(
+        "transformers.modeling_utils:PreTrainedModel.from_pretrained",
+        "what it uploads is weights, for the worker's cache",
+        replacements.load_pretrained,
+    ),
+    Patch(
+        "torch.optim:Optimizer.load_state_dict",
+        "counts that were loaded onto the device would be read on every step",
+        replacements.keep_counts_here,
+    ),
+    Patch(
+        "torch.nn:RNNBase.flatten_parameters",
+        "torch packs weights for cuDNN only if they are on a local GPU",
+        replacements.flatten_parameters,
+    ),
+    Patch(
+        "torch.serialization:save",
+        "a late error or a lost worker must not cost the earlier file",
+        saving.atomically,
+    ),
+    Patch(
+        "torch.serialization:location_tag",
+        "saving asks for all of its storages at once",
+        saving.note_storages,
+    ),
+    Patch(
+        "torch:UntypedStorage.cpu",
+        "torch's own queues an op for each storage, which would end the reading ahead",
+        saving.storage_to_cpu,
+    ),
+    Patch(
+        "torch:Tensor.__dlpack__ torch.utils.dlpack:to_dlpack",
+        "another library would take a handle for a pointer",
+        replacements.refuse_export,
+    ),
+    Patch(
+        "torch:UntypedStorage._share_fd_cpu_ torch:UntypedStorage._share_filename_cpu_",
+        "multiprocessing's own error would not name the limit",
+        replacements.refuse_sharing,
+    ),
+    Patch(
+        "torch:UntypedStorage._byteswap",
+        "it would take a handle for a pointer",
+        replacements.swap_bytes,
+    ),
+    Patch(
+        "torch.optim:Optimizer.profile_hook_step",
+        "a step may have to be undone after a late error",
+        partial(optimizers.guard_steps, peer_copies.spread_errors),
+    ),
+    Patch(
+        "torch.optim.lr_scheduler:LRScheduler.__init_subclass__",
+        "a scheduler's step may have to be undone after a late error",
+        optimizers.guard_schedulers,
+    ),
+    Patch(
+        "torch:Tensor.__setattr__",
+        "an assignment to .grad or .data may have to be undone after a late error",
+        assignments.watch_setattr,
+    ),
+    Patch("torch:Tensor.__delattr__", "so may deleting .grad", assignments.watch_delattr),
+    Patch("gc:freeze", "it hides the parameters that recovery looks for", assignments.watch_freeze),
+    Patch(
+        "torch.utils:swap_tensors",
+        "it refuses a tensor to which recovery has a weak reference",
+        assignments.untrack_swapped,
+    ),
+    Patch(
+        "torch.amp:GradScaler._lazy_init_scale_growth_tracker torch.amp:GradScaler.unscale_ "
+        "torch.amp:GradScaler.step torch.amp:GradScaler.update",
+        "each may have to be undone after a late error",
+        optimizers.guard_scaler,
+    ),
+    _ForRemote(
+        "torch:autocast.__init__",
+        "the default dtype depends on the worker's device",
+        replacements.autocast_init,
+    ),
+    _ForRemote(
+        "torch:autocast.__enter__", 'autocast("cuda") gets a warning', replacements.autocast_enter
+    ),
+    _ForRemote(
+        "torch:autocast.__exit__", 'autocast("cuda") gets a warning', replacements.autocast_exit
+    ),
+    _ForRemote(
+        "torch:clear_autocast_cache",
+        "torch's own cache of cast weights is out of reach",
+        replacements.clear_autocast_cache,
+    ),
+    Patch(
+        "torch.nn:LinearCrossEntropyOptions._adjust",
+        "it picks a precision by device type",
+        replacements.adjust_loss_options,
+        since=(2, 13),
+    ),
+    Patch(
+        "torch._library.custom_ops:CustomOpDef._register_to_dispatcher",
+        "a body for every device should run on the worker if it can",
+        replacements.define_custom_op,
+    ),
+    Patch(
+        "torch:_TorchCompileInductorWrapper.__call__",
+        "Inductor here would generate code that reads handles",
+        replacements.compile_on_worker,
+    ),
+    Patch(
+        "torch._dynamo.backends.registry:_lazy_import",
+        'the entry point for backend="remote" exists only where the package is installed',
+        replacements.offer_backend,
+    ),
+    Patch(
+        "torch.distributed.rpc.api:_finalize_shutdown torch.distributed.rpc:TensorPipeAgent.join",
+        "shutting down would wait for ever for the call that a relay holds",
+        replacements.close_rpc_workers,
+    ),
+    Patch(
+        "torch.accelerator:synchronize",
+        "with no device, it waits for every worker",
+        replacements.synchronize,
+    ),
+    Patch(
+        "torch.distributed.distributed_c10d:_new_process_group_helper",
+        '"nccl" means our backend, and a group learns its device here',
+        distributed.new_group,
+    ),
+    _ForCuda(
+        "torch.distributed.distributed_c10d:is_nccl_available",
+        "it is the workers that need it",
+        lambda _: lambda: True,
+    ),
+    _ForCuda(
+        "torch.distributed.distributed_c10d:default_pg_nccl_timeout",
+        "a CPU build has none",
+        lambda timeout: timeout or datetime.timedelta(minutes=10),
+    ),
+    _by_our_own("empty_cache", _ON_THE_WORKER),
+    _by_our_own("memory_stats", _ON_THE_WORKER),
+    _by_our_own("reset_peak_memory_stats", _ON_THE_WORKER),
+    _by_our_own("reset_accumulated_memory_stats", _ON_THE_WORKER),
+    _by_our_own("get_memory_info", _ON_THE_WORKER, "mem_get_info"),
+    Patch(
+        "torch.accelerator:get_device_capability",
+        "the dtypes are the worker's",
+        replacements.device_capability,
+    ),
+    Patch(
+        "torch.nn.attention.flex_attention:_validate_device",
+        "it has a list of device types",
+        replacements.validate_flex_device,
+    ),
+    Patch(
+        "ultralytics.utils.nms:non_max_suppression",
+        "its time limit would count the link's round trips, and drop detections",
+        ultralytics.without_time_limit,
+    ),
+    Patch(
+        "transformers.integrations.hub_kernels:kernelize",
+        "a kernel from the hub would read handles, or refuse the device",
+        transformers.kernelize,
+    ),
+    _ForRemote(
+        "transformers.utils.import_utils:is_torch_bf16_gpu_available",
+        "it has a list of device types",
+        transformers.supports_bf16,
+    ),
+    _ForRemote(
+        "transformers.trainer:Trainer.__init__",
+        "it would move a remote model to this machine",
+        transformers.start_trainer,
+    ),
+    _ForRemote(
+        "transformers.trainer:Trainer._save_rng_state",
+        "resuming needs the device's random state",
+        transformers.save_rng_state,
+    ),
+    _ForRemote(
+        "transformers.trainer:Trainer._load_rng_state",
+        "resuming needs the device's random state",
+        transformers.load_rng_state,
+    ),
+    Patch(
+        "safetensors:safe_open",
+        "it has a list of device types",
+        safetensors.teach_safe_open,
+    ),
+    _ForRemote(
+        "transformers.pipelines.base:Pipeline.__init__",
+        "it would move a remote model to this machine",
+        transformers.start_pipeline,
+    ),
+    _ForRemote(
+        "peft.utils.other:infer_device",
+        "a local model's adapter would go to a worker and back",
+        peft.infer_device,
+    ),
+    _ForRemote(
+        _in_lightning("trainer.connectors.accelerator_connector:_AcceleratorConnector.__init__"),
+        "its registry must have the accelerator before it is asked",
+        lightning.start_connector,
+    ),
+    _ForRemote(
+        _in_lightning("trainer.trainer:Trainer._run"),
+        "it chooses a device before it has seen the model",
+        lightning.run_trainer,
+    ),
+    _ForRemote(
+        "lightning.fabric.fabric:Fabric._move_model_to_device",
+        "it would quietly move a remote model to this machine",
+        lightning.move_for_fabric,
+    ),
+    Patch(
+        "torch.accelerator.graphs:Graph.__new__",
+        "torch's own error would not name the remedy",
+        replacements.refuse_graphs,
+        since=(2, 12),
+    ),
+    Patch(
+        "torch.autograd.profiler:profile.__init__",
+        "it would look for a tracer of the device in this process",
+        replacements.start_profiler,
+    ),
+    _ForCuda(
+        "torch._subclasses.fake_tensor:init_gpu_context",
+        "a prediction must not reach a worker",
+        lambda _: lambda *_: None,
+    ),
+    _ForCuda(
+        "torch.utils._triton:has_triton",
+        "compiling for this machine's CPU would look for its driver",
+        lambda _: functools.cache(lambda *_, **__: False),
+    ),
+    _ForCuda(
+        "triton.runtime.jit:JITFunction.run triton.runtime.autotuner:Autotuner.run",
+        "a kernel launched here would take handles for pointers",
+        foreign.refuse_triton,
+    ),
+    _ForCuda(
+        "torch:Tensor.__cuda_array_interface__",
+        "another library would take a handle for a pointer",
+        foreign.refuse_array_interface,
+    ),
+    _ForCuda(
+        "importlib.machinery:ExtensionFileLoader.exec_module",
+        "a compiled extension would take handles for pointers",
+        foreign.watch_extensions,
+    ),
+    _ForCuda(
+        "torch:ops.load_library",
+        "a library's CUDA kernels would take handles for pointers",
+        foreign.watch_libraries,
+    ),
+    _ForCuda(
+        "torch.library:Library.impl",
+        "a CUDA kernel written in Python belongs on the worker",
+        foreign.watch_kernels,
+    ),
+    _by_our_own("current_device_index", _ALWAYS_ZERO, ours="current_device", applies=_in_fallback),
+    _by_our_own("set_device_index", _ALWAYS_ZERO, ours="set_device", applies=_in_fallback),
+    _by_our_own("device_index", _ALWAYS_ZERO, ours="device", applies=_in_fallback),
+    _Fallback("torch:Tensor.new torch:Tensor.new_tensor", _ALWAYS_ZERO, fallback.on_own_device),
+    _ForStorage("torch:UntypedStorage.__new__", _NO_ALLOCATOR, fallback.storage_constructor),
+    _ForStorage("torch:UntypedStorage.new", _NO_ALLOCATOR, fallback.empty_storage),
+    _ForStorage(
+        "torch:UntypedStorage.resize_",
+        _NO_ALLOCATOR,
+        lambda native: fallback.storage_resize(core(), native),
+    ),
+    _ForStorage(
+        "torch.accelerator:empty_host_cache", _NO_ALLOCATOR, lambda _: lambda: None, since=(2, 12)
+    ),
+    _Fallback(
+        "torch:Generator",
+        "the fallback cannot give torch a generator",
+        lambda native: fallback.generator_class(core(), native),
+    ),
+]
+
+
+def _replace(path: str, replace: Callable[[Any], Any], module: ModuleType) -> None:
+    parents, _, name = path.rpartition(".")
+    try:
+        owner = attrgetter(parents)(module) if parents else module
+        original = getattr(owner, name)
+    except AttributeError:
+        return  # What a library no longer has needs no patch. The tests say when that happens.
+    if parents:
+        setattr(owner, name, replace(original))
+    else:
+        rebinding.rebind([(module, name, replace(original))])
+
+
+def apply() -> None:
+    for patch in PATCHES:
+        if torch_version() >= patch.since and patch.applies():
+            for target in patch.targets.split():
+                module, _, path = target.partition(":")
+                wrapt.register_post_import_hook(partial(_replace, path, patch.replace), module)

@@ -1,0 +1,1 @@
+"""`torch.remote`, and what torch's C++ asks of a device."""

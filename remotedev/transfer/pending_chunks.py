@@ -1,0 +1,64 @@
+"""The client's half of the worker's cache of weights.
+
+An entry may have been damaged or evicted, so its bytes stay here until the worker has read it.
+"""
+
+import threading
+from collections import ChainMap, deque
+from collections.abc import Callable
+from typing import Any
+
+from ..session.connection import Ticket
+from ..wire.frames import Buffer
+from ..wire.messages import LISTED_DIGITS, Echo, ListCache
+
+_BUNDLE_BYTES = 64 << 20
+_MOST_BUNDLES = 4
+
+
+class Loans:
+    def __init__(self, session: Any, folder: str) -> None:
+        self._session, self._folder = session, folder
+        self._known: set[str] | None = None
+        self._open: dict[str, Buffer] = {}
+        self._open_bytes = 0
+        self._closed: deque[tuple[Ticket, dict[str, Buffer]]] = deque()
+        self._lock = threading.RLock()
+
+    def offer(self, key: str, data: Buffer, use: Callable[[], None]) -> bool:
+        """If the worker has these bytes, call `use` to queue the command that reads its copy."""
+        with self._lock:
+            if self._known is None:
+                listed = self._session.ask(ListCache(self._folder)).hex()
+                starts = range(0, len(listed), LISTED_DIGITS)
+                self._known = {listed[start : start + LISTED_DIGITS] for start in starts}
+            if key[:LISTED_DIGITS] not in self._known:
+                return False
+            self._open[key] = data
+            self._open_bytes += len(data)
+            use()
+            if self._open_bytes >= _BUNDLE_BYTES:
+                self.close_bundle()
+            while len(self._closed) > _MOST_BUNDLES:
+                self._session.wait(self._closed[0][0])
+                self._closed.popleft()
+            return True
+
+    def note_kept(self, key: str) -> None:
+        if self._known is not None:
+            self._known.add(key[:LISTED_DIGITS])
+
+    def close_bundle(self) -> None:
+        with self._lock:
+            if bundle := self._open:
+                ticket = self._session.request(Echo(b""))
+                ticket.on_arrival = bundle.clear
+                self._closed.append((ticket, bundle))
+                self._open, self._open_bytes = {}, 0
+            while self._closed and self._closed[0][0].arrived:
+                self._closed.popleft()
+
+    def find(self, key: str) -> Buffer:
+        """On the thread that reads the link, which must not wait for the lock."""
+        bundles = self._open, *(bundle for _, bundle in self._closed.copy())
+        return ChainMap(*bundles)[key]

@@ -1,0 +1,1 @@
+"""The state of the worker's devices: memory, random streams and events."""

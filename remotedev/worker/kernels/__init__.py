@@ -1,0 +1,1 @@
+"""What templates call, beyond torch's own operators."""

@@ -1,0 +1,1 @@
+"""Bytes that reach a device: uploads, the cache of weights, and copies between workers."""

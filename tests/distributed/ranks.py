@@ -1,0 +1,228 @@
+"""What each rank runs: python -m tests.distributed.ranks RANK SIZE STORE SPEC NAME...
+
+The oracle is the same arithmetic, or the same training, in this one process.
+"""
+
+import copy
+import os
+import signal
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import remotedev
+from remotedev import RemoteDevice
+
+from ..support import assert_same, bad_lookup, counting
+
+
+def value_of(rank, *shape):
+    return torch.arange(torch.Size(shape).numel()).view(shape).float() + 10 * rank
+
+
+def collectives(dev, rank, size):
+    ranks = range(size)
+    everyone = torch.stack([value_of(each, size, 2) for each in ranks])
+    mine = everyone[rank].to(dev)
+    for op, expected in {
+        "SUM": everyone.sum(0),
+        "MAX": everyone[-1],
+        "AVG": everyone.mean(0),
+    }.items():
+        x = mine.t().clone().t()
+        dist.all_reduce(x, getattr(dist.ReduceOp, op), async_op=True).wait()
+        assert_same(x, expected)
+        dist.reduce(x := mine.clone(), 1, getattr(dist.ReduceOp, op))
+        assert_same(x, expected if rank == 1 else mine)
+    for dtype in torch.bool, torch.int16, torch.bfloat16, torch.complex64:
+        dist.broadcast(x := mine.to(dtype, copy=True), 1)
+        assert_same(x, everyone[1].to(dtype))
+    dist.all_gather(parts := [torch.empty_like(mine) for _ in ranks], mine)
+    assert_same(parts, list(everyone))
+    dist.all_gather(parts := [mine.new_empty(each) for each in ranks], mine[:rank, 0])
+    assert_same(parts, [everyone[each, :each, 0] for each in ranks])
+    dist.all_gather_into_tensor(x := mine.new_empty(size * size, 2), mine)
+    assert_same(x, everyone.flatten(0, 1))
+    dist.reduce_scatter(x := mine.new_empty(2), list(mine))
+    assert_same(x, everyone.sum(0)[rank])
+    dist.all_to_all_single(x := torch.empty_like(mine), mine)
+    assert_same(x, everyone[:, rank])
+    dist.gather(mine, parts := [torch.empty_like(mine) for _ in ranks] if rank == 1 else None, 1)
+    assert_same(parts, list(everyone) if rank == 1 else None)
+    dist.scatter(x := mine.new_empty(2), list(mine) if rank == 0 else None, 0)
+    assert_same(x, everyone[0, rank])
+
+    after, before = (rank + 1) % size, (rank - 1) % size
+    first, second = torch.empty_like(mine), torch.empty_like(mine)
+    works = [dist.irecv(first, before), dist.irecv(second, before)]
+    works += dist.isend(mine, after), dist.isend(-mine, after)
+    for work in reversed(works):
+        work.wait()
+    assert_same([first, second], [everyone[before], -everyone[before]])
+
+    dist.all_gather_object(objects := [None] * size, {"rank": rank})
+    assert objects == [{"rank": each} for each in ranks]
+    dist.broadcast_object_list(objects := [f"from {rank}"], size - 1)
+    assert objects == [f"from {size - 1}"]
+    ends = dist.new_group([0, size - 1])
+    if rank in (0, size - 1):
+        dist.all_reduce(x := mine.clone(), group=ends)
+        assert_same(x, everyone[0] + everyone[-1])
+    dist.barrier()
+
+    big = torch.ones(1_000_000, device=dev)
+    with counting(dev) as grown:
+        dist.all_reduce(big)
+        assert big[-1].item() == size
+    assert grown["round_trips"] == 1
+    assert grown["bytes_sent"] + grown["bytes_received"] < 5000
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = (
+            nn.Linear(4, 8, False),
+            nn.BatchNorm1d(8),
+            nn.Linear(8, 2),
+        )
+        self.unused = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.last(self.norm(self.first(x)).tanh())
+
+
+def fit(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for one, other in batches:
+        optimizer.zero_grad()
+        with getattr(model, "no_sync", torch.enable_grad)():
+            model(one).square().mean().backward()
+        model(other).square().mean().backward()
+        optimizer.step()
+
+
+def training(dev, rank, size):
+    torch.manual_seed(0)
+    local, data = Net(), torch.randn(4, 2, 4 * size, 4)
+    ours = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(local)).to(dev)
+    ours.first.weight.data += rank
+    model = DistributedDataParallel(ours, find_unused_parameters=True)
+    fit(model, data[:, :, rank::size].to(dev))
+    fit(local, data)
+    assert ours.unused.weight.grad is None
+    assert_same(dict(ours.state_dict()), dict(local.state_dict()), rtol=1e-3, atol=1e-4)
+
+
+def sharding(dev, rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    local, data = (
+        nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)),
+        torch.randn(3, 2, 4 * size, 4),
+    )
+    model = fully_shard(copy.deepcopy(local).to(dev), mesh=init_device_mesh(dev.type, (size,)))
+    fit(model, data[:, :, rank::size].to(dev))
+    fit(local, data)
+    whole = {name: value.full_tensor() for name, value in model.state_dict().items()}
+    assert_same(whole, dict(local.state_dict()), rtol=1e-3, atol=1e-4)
+
+
+def failures(dev, rank, size):
+    def is_usable():
+        dist.all_reduce(x := torch.ones(1, device=dev))
+        return x.item() == size
+
+    for is_related in True, False:
+        x = torch.ones(1, 4, device=dev)
+        failed = bad_lookup(dev) if rank == 1 else x
+        with pytest.raises(IndexError, match=None if rank == 1 else "rank 1"):
+            dist.all_reduce(x := failed if is_related else x)
+            x.cpu()
+        assert is_usable()
+
+    if rank < 2:
+        with pytest.raises(IndexError):
+            x = torch.ones(1, 4, device=dev)
+            dist.recv(x, 1) if rank == 0 else dist.send(bad_lookup(dev), 0)
+            dev.synchronize()
+    with pytest.raises(RuntimeError, match=r"different collectives.*rank 1: all_reduce of 2"):
+        dist.all_reduce(torch.ones(1 + rank, device=dev))
+        dev.synchronize()
+    with pytest.raises(RuntimeError, match="BAND"):
+        dist.all_reduce(torch.ones(1, device=dev), dist.ReduceOp.BAND)
+        dev.synchronize()
+    assert is_usable()
+
+    model = DistributedDataParallel(nn.Linear(4, 1).to(dev))
+    optimizer, before = torch.optim.SGD(model.parameters(), 1.0), model.module.weight.tolist()
+    with pytest.raises(IndexError):
+        model(bad_lookup(dev) if rank == 0 else torch.ones(1, 4, device=dev)).sum().backward()
+        optimizer.step()
+        dev.synchronize()
+    assert model.module.weight.tolist() == before
+    optimizer.zero_grad()
+    model(torch.ones(1, 4, device=dev)).sum().backward()
+    assert model.module.weight.grad.tolist() == [[1] * 4]
+
+
+def death(dev, rank, size):
+    pid = dev.run(os.getpid)
+    dist.barrier()
+    if rank == 1:
+        os.kill(pid, signal.SIGKILL)
+    expect_a_loss(dev, rank)
+
+
+def expect_a_loss(dev, rank):
+    start = time.monotonic()
+    for _ in range(2):
+        with pytest.raises(remotedev.WorkerLost):
+            dist.all_reduce(x := torch.ones(1, device=dev))
+            x.item()
+    assert time.monotonic() - start < 30
+
+
+def cut_off(dev, rank, size):
+    """The test acts on the network between the two lines."""
+    dist.barrier()
+    print("ready", flush=True)
+    input()
+    expect_a_loss(dev, rank)
+
+
+def delayed(dev, rank, size):
+    dist.barrier()
+    print("ready", flush=True)
+    input()
+    dist.all_reduce(x := torch.ones(1, device=dev))
+    assert x.item() == size
+
+
+def ports(dev, rank, size):
+    def listening():
+        import psutil
+
+        return {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    dist.barrier()
+    print(*dev.run(listening))
+
+
+if __name__ == "__main__":
+    rank, size, (store, spec, *names) = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    torch.set_num_threads(1)
+    if "://" not in spec:
+        remotedev.spawn(spec.partition("/")[0], threads=1)
+    device = RemoteDevice(spec)
+    dist.init_process_group("remote", f"file://{store}", rank=rank, world_size=size)
+    for name in names:
+        globals()[name](device, rank, size)
+    dist.destroy_process_group()

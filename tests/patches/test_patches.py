@@ -1,0 +1,85 @@
+"""The table of patches, and the use of torch's other private names."""
+
+import ast
+import functools
+import importlib
+import multiprocessing.reduction
+import re
+from operator import attrgetter
+
+import pytest
+import torch
+
+from remotedev import RemoteError
+from remotedev.patches.table import PATCHES
+from remotedev.protocol.internals import private, torch_version
+
+from ..support import ROOT, run_script
+
+SOURCES = {
+    path.relative_to(ROOT / "remotedev").as_posix(): path.read_text()
+    for path in (ROOT / "remotedev").rglob("*.py")
+}
+MAY_USE_PRIVATE_NAMES = {"protocol/internals.py", "internals.py", "links/rpc/link.py"}
+PRIVATE_NAMES = {
+    name for text in SOURCES.values() for name in re.findall(r'private\(\s*"(torch[\w.]+)"', text)
+}
+TARGETS = [
+    t
+    for patch in PATCHES
+    if torch_version() >= patch.since
+    for t in patch.targets.split()
+    if t.startswith(("torch:", "torch."))
+]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_torch_still_has_what_we_patch(target):
+    module, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    assert hasattr(functools.reduce(getattr, parents, importlib.import_module(module)), name)
+
+
+@pytest.mark.parametrize("name", sorted(PRIVATE_NAMES))
+def test_torch_still_has(name):
+    assert private(name) is not None
+
+
+def test_a_missing_private_name_is_named():
+    with pytest.raises(ImportError, match=r"uses torch._C._gone, which torch \S+ lacks"):
+        private("torch._C._gone")
+
+
+def test_private_names_stay_in_their_files():
+    for file in SOURCES.keys() - MAY_USE_PRIVATE_NAMES:
+        nodes = ast.walk(ast.parse(SOURCES[file]))
+        kinds = ast.Attribute, ast.Import, ast.ImportFrom
+        code = "\n".join(ast.unparse(node) for node in nodes if isinstance(node, kinds))
+        assert not re.findall(r"\b(?:torch|aten)[\w.]*(?:\.| import )_[a-zA-Z]\w*", code), file
+        assert "private(" not in SOURCES[file], file
+
+
+@pytest.mark.parametrize("name", ["Tensor.__dlpack__", "to_dlpack", "utils.dlpack.to_dlpack"])
+def test_dlpack_export_is_refused(dev, name):
+    export = attrgetter(name)(torch)
+    with pytest.raises(BufferError, match=r"Export tensor.cpu\(\)"):
+        export(torch.ones(2, device=dev))
+    assert torch.from_dlpack(export(torch.ones(2))).tolist() == [1, 1]
+
+
+def test_sending_a_tensor_to_another_process_names_the_limit(dev):
+    with pytest.raises(RemoteError, match="each worker serves one process"):
+        multiprocessing.reduction.ForkingPickler.dumps(torch.ones(2, device=dev))
+
+
+@pytest.mark.slow
+def test_hooks_import_no_library_and_stand_aside_where_their_target_has_gone(tmp_path):
+    (tmp_path / "safetensors.py").write_text("VERSION = 99")
+    script = """
+        remotedev.spawn("w")
+        RemoteDevice("w")
+        assert not {"transformers", "peft", "safetensors", "torch._dynamo"} & {*sys.modules}
+        import safetensors
+        assert not hasattr(safetensors, "safe_open") and safetensors.VERSION == 99
+    """
+    run_script(script, cwd=tmp_path)
