@@ -77,11 +77,11 @@ def tokens():
     batches = [(torch.randint(50_000, (32, 1024)), torch.randint(8, (32,))) for _ in range(40)]
     with connected((30, 50), cache=False):
         dev = remotedev.RemoteDevice("home")
-        squeezer = targets.resolve(dev).session._queue.squeezer
+        compressor = targets.resolve(dev).session._queue.compressor
         model = nn.EmbeddingBag(50_000, 8)
         train(dev, batches[:1], model, id)
         for is_fast in True, False:
-            squeezer.is_fast = is_fast
+            compressor.is_fast = is_fast
             yield cost(lambda dev: train(dev, batches, model, id))
 
 

@@ -9,7 +9,7 @@ CUDA_PLAN = "REMOTEDEV_CUDA"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_startup")
 
 
-def bequeath(plan: dict[str, Any]) -> None:
+def export_plan(plan: dict[str, Any]) -> None:
     os.environ[CUDA_PLAN] = json.dumps(plan | {"prefix": sys.prefix})
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     others = [entry for entry in entries if entry and entry != _STARTUP]
@@ -27,5 +27,5 @@ def become_python(specs: list[str], options: dict[str, Any], arguments: list[str
             break
         if not word.startswith(("--", "-W", "-X", "-c", "-m")) and set(word) & set("EIS"):
             raise ValueError(f"with {word}, Python would start without remotedev. Leave it out.")
-    bequeath({"specs": specs, "options": options})
+    export_plan({"specs": specs, "options": options})
     os.execv(sys.executable, [sys.executable, *arguments])

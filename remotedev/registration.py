@@ -108,7 +108,9 @@ def _install(
 ) -> None:
     _ours["aten::" + name.removeprefix("aten::"), key] = kernel, with_keyset
     if key == TYPE.key and is_planned and (native := compiled()):
-        key = native.front_with_plans(name, OpName.of(name).packet in tables.SHAPED_BY_NUMBERS)
+        key = native.register_plan_fast_path(
+            name, OpName.of(name).packet in tables.SHAPED_BY_NUMBERS
+        )
     internals.install_kernel(_library(OpName.of(name).namespace), name, key, kernel, with_keyset)
 
 
@@ -116,7 +118,7 @@ def _install_choice(name: str, key: str, choose: Callable[..., Any]) -> None:
     kernel = redirects.kernel_for(name, key, choose)
     _ours[f"aten::{name}", key] = kernel, True
     if native := compiled():
-        key = native.front_with_detours(name, for_autograd=key != TYPE.key)
+        key = native.register_redirect_fast_path(name, for_autograd=key != TYPE.key)
     internals.install_kernel(_library("aten"), name, key, kernel, True)
 
 
@@ -207,7 +209,7 @@ def _register_composites() -> None:
             _install_choice(name, TYPE.key, choose)
     for name, formula in composites.ONLY_ON_CUDA.items():
         _install_choice(
-            name, autograd, composites.unless_on_cuda(lambda *_: redirects.USUAL, formula)
+            name, autograd, composites.unless_on_cuda(lambda *_: redirects.NATIVE_KERNEL, formula)
         )
 
 

@@ -15,7 +15,7 @@ from ..ops.meta import prediction
 from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.graphs import build
 from ..protocol.internals import aten, storage_identity, unsafe_view
-from ..protocol.tensors import Layout, extent, is_dense, layout_of, tensors_in
+from ..protocol.tensors import TensorMeta, extent, is_dense, meta_of, tensors_in
 from ..tensors import storage, targets
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import DefineGraph
@@ -45,7 +45,7 @@ class _View:
     of_input: bool
     index: int
     offset: int  # In bytes, from that tensor's first element.
-    layout: Layout
+    meta: TensorMeta
 
 
 def backend(
@@ -97,7 +97,7 @@ class _Shipped:
             setting_groups=ALL_GROUPS,
             is_large=True,
         )
-        operator.name = target.session.lease(operator)
+        operator.name = target.session.new_handle(operator)
         static_dims = _static_dims(self._graph.graph)
         target.session.submit(DefineGraph(operator.name, self._nodes, self._inductor, static_dims))
         self._kernels = {target: kernel_for(operator)}
@@ -111,9 +111,9 @@ class _Shipped:
             if type(output) is _View:
                 base = (inputs if output.of_input else outputs)[output.index]
                 start = base.storage_offset() * base.itemsize + output.offset
-                offset = start // output.layout[0].itemsize
+                offset = start // output.meta[0].itemsize
                 outputs[position] = storage.tensor_over(
-                    target, base.untyped_storage(), offset, output.layout
+                    target, base.untyped_storage(), offset, output.meta
                 )
         return outputs
 
@@ -191,7 +191,7 @@ def _predict(nodes: list[Any], target: Target, args: Sequence[Any], _: Any) -> l
             base = bases.get(_memory(output), (False, position))
             if base != (False, position):
                 outputs[position] = _View(
-                    *base, int(output.storage_offset()) * output.itemsize, layout_of(output)
+                    *base, int(output.storage_offset()) * output.itemsize, meta_of(output)
                 )
     return outputs
 
@@ -201,6 +201,6 @@ def _memory(tensor: Tensor) -> int:
 
 
 def _is_whole(tensor: Tensor) -> bool:
-    layout = layout_of(tensor)
-    plain = is_dense(*layout[1:3]) and not any(layout[3:])
-    return plain and extent(layout) == tensor.untyped_storage().nbytes()
+    meta = meta_of(tensor)
+    plain = is_dense(*meta[1:3]) and not any(meta[3:])
+    return plain and extent(meta) == tensor.untyped_storage().nbytes()

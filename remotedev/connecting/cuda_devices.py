@@ -1,4 +1,4 @@
-"""`as_cuda`: lines remote devices up as "cuda:0", "cuda:1" and so on."""
+"""`as_cuda`: numbers remote devices as "cuda:0", "cuda:1" and so on."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from .devices import require_device, target_on
 _FORWARDED = re.compile(r"CUBLAS_\w+|CUDNN_\w+|NCCL_\w+|PYTORCH_(CUDA_)?ALLOC_CONF")
 
 
-class _Lineup(targets.Lineup):
+class _CudaDevices(targets.CudaDeviceMap):
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
         self._all = [(name, torch.device(device)) for name, device in plan["devices"]]
@@ -66,19 +66,19 @@ def as_cuda(*specs: str) -> None:
 
     A spec with no device means all of its machine's GPUs. A new plain name is spawned here.
     """
-    _line_up(list(specs), {})
+    _map_devices(list(specs), {})
 
 
 def follow_plan() -> None:
     """In a Python that `remotedev run` started, or a child of one."""
     plan = launching.inherited()
     if "specs" in plan:
-        _line_up(plan["specs"], plan["options"])
-    elif not isinstance(targets.lineup, _Lineup):
+        _map_devices(plan["specs"], plan["options"])
+    elif not isinstance(targets.cuda_map, _CudaDevices):
         _install(plan)
 
 
-def _line_up(texts: list[str], options: dict[str, Any]) -> None:
+def _map_devices(texts: list[str], options: dict[str, Any]) -> None:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise TypeError('as_cuda takes one or more specs, such as as_cuda("ssh://gpubox")')
     parsed = [specs.parse(each) for text in texts for each in specs.split(text)]
@@ -99,7 +99,7 @@ def _line_up(texts: list[str], options: dict[str, Any]) -> None:
             f"{'/'.join(repeated[0])} is listed twice. For two devices on one CPU, "
             "give each a worker of its own, as in a/cpu,b/cpu."
         )
-    if isinstance(earlier := targets.lineup, _Lineup):
+    if isinstance(earlier := targets.cuda_map, _CudaDevices):
         if earlier.plan["devices"] != devices:
             raise RemoteError(
                 f'"cuda" already means {", ".join(map("/".join, earlier.plan["devices"]))}, for '
@@ -109,7 +109,7 @@ def _line_up(texts: list[str], options: dict[str, Any]) -> None:
     recipes = {session.name: workers.recipe_of(session.name) for session in sessions}
     plan = {"devices": devices, "workers": recipes, "cuda": sessions[0].facts.cuda}
     _install(plan)
-    launching.bequeath(plan)
+    launching.export_plan(plan)
 
 
 def _session_for(spec: specs.Spec, options: dict[str, Any]) -> Session:
@@ -139,6 +139,6 @@ def _devices_of(spec: specs.Spec, session: Session) -> list[str]:
 
 def _install(plan: dict[str, Any]) -> None:
     register(as_cuda=True)
-    targets.lineup = _Lineup(plan)
+    targets.cuda_map = _CudaDevices(plan)
     targets.announce_devices()
     cuda_module.report_version(plan["cuda"] or None)

@@ -25,7 +25,7 @@ def target_of(spec: "str | torch.device") -> Target:
             )
         return targets.resolve(str(spec).strip())
     parsed = specs.parse(spec)
-    for index, (name, device) in enumerate(targets.lineup.devices()):
+    for index, (name, device) in enumerate(targets.cuda_map.devices()):
         if (name, str(device)) == (parsed.worker, parsed.device):
             targets.resolve(index)  # A child process has yet to start that worker.
     return target_on(workers.session_for(parsed), parsed.device)

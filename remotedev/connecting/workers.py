@@ -24,7 +24,7 @@ from ..recovery import raising
 from ..registration import register
 from ..session.session import Session
 from ..tensors import targets
-from ..wire.sequencing import FAREWELL
+from ..wire.sequencing import GOODBYE
 from . import notebooks, specs
 
 _TIMEOUT = 60.0
@@ -131,7 +131,7 @@ def connect(
     if not isinstance(cache, (bool, str, os.PathLike)) or cache == "":
         raise ValueError(f"cache is True, False or a folder on the worker, not {cache!r}")
     cache = cache if isinstance(cache, bool) else os.fspath(cache)
-    farewell = FAREWELL if reconnect else None
+    goodbye = GOODBYE if reconnect else None
     if isinstance(target, str):
         if not target.strip().lower().startswith("ssh://"):
             raise ValueError(
@@ -141,13 +141,13 @@ def connect(
         address = ssh.parse(target.strip())
         python = address.python or python
         env = _variables(env | address.env)
-        dial = partial(dialling.ssh_link, address, python, ssh_options, timeout, env, farewell)
+        dial = partial(dialling.ssh_link, address, python, ssh_options, timeout, env, goodbye)
         origin: tuple[Any, ...] = "ssh", address.name, python
     else:
         if ssh_options:
             raise ValueError("ssh_options needs an ssh:// target. Put them in the launcher's list.")
         target = list(map(os.fspath, target))
-        dial = partial(dialling.launcher_link, target, python, env, farewell)
+        dial = partial(dialling.launcher_link, target, python, env, goodbye)
         origin = "launcher", *target, python
     link = ResumingLink(dial, reconnect, timeout, heartbeat) if reconnect else dial(0)
     folder = None if cache is False else "" if cache is True else cache

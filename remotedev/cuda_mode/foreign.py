@@ -71,13 +71,13 @@ def _claim_catch_alls() -> None:
             if line.startswith("Composite") and is_native and "Tensor" in described:
                 _claim(name, "CUDA")
                 if line.startswith("CompositeImplicit"):
-                    _claim(name, "AutogradCUDA", functools.partial(_run_whole, name))
+                    _claim(name, "AutogradCUDA", functools.partial(_run_composite, name))
 
 
-def _run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _run_composite(name: str, /, *args: Any, **kwargs: Any) -> Any:
     custom_ops.require_on_worker(name, args)
-    if composites.can_run_whole(name, args):
-        return composites.run_whole(name, *args, **kwargs)
+    if composites.can_run_composite(name, args):
+        return composites.run_composite(name, *args, **kwargs)
     return custom_ops.fallback(find_op(name), *args, **kwargs)
 
 

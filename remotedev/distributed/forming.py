@@ -8,7 +8,7 @@ from ..interfaces import LOOPBACK
 from ..session.connection import Ticket
 from ..tensors.targets import Target
 from ..wire.messages import DescribeHost, HostStore, JoinGroup, OpenGroup, ProbePeers, Request
-from .rank import Seat
+from .rank import Rank
 
 # Takes what the ranks of this process say, and gives what every rank of the group has said.
 Exchange = Callable[[dict[int, Any]], dict[int, Any]]
@@ -16,7 +16,7 @@ Exchange = Callable[[dict[int, Any]], dict[int, Any]]
 _LONGEST = 20 * 24 * 3600  # The engines count milliseconds in 32 bits.
 
 
-def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int, Seat]:
+def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int, Rank]:
     """`own` holds the ranks that this process drives. A failure is raised in every process."""
     tickets: dict[int, Ticket] = {}
 
@@ -38,29 +38,34 @@ def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int
 
     hosts = ask_all(lambda rank: DescribeHost(str(own[rank].device)))
     is_local = len({host["machine"] for host in hosts.values()}) == 1
-    doors = ask_all(lambda rank: OpenGroup(is_local, own[rank].session.heartbeat))
-    seats = {rank: Seat(target, tickets[rank]) for rank, target in own.items()}
+    endpoints = ask_all(lambda rank: OpenGroup(is_local, own[rank].session.heartbeat))
+    members = {rank: Rank(target, tickets[rank]) for rank, target in own.items()}
     for rank, host in hosts.items():
-        doors[rank]["addresses"] = [LOOPBACK] if is_local else host["addresses"]
+        endpoints[rank]["addresses"] = [LOOPBACK] if is_local else host["addresses"]
     probes = ask_all(
-        lambda rank: ProbePeers(seats[rank].handle, {r: d for r, d in doors.items() if r != rank})
+        lambda rank: ProbePeers(
+            members[rank].handle, {r: d for r, d in endpoints.items() if r != rank}
+        )
     )
     names = [host["name"] for host in hosts.values()]
-    addresses = [_reachable(rank, door["addresses"], probes, names) for rank, door in doors.items()]
-    port = ask_all(lambda rank: None if rank else HostStore(seats[0].handle, addresses[0]))[0]
+    addresses = [
+        _reachable(rank, endpoint["addresses"], probes, names)
+        for rank, endpoint in endpoints.items()
+    ]
+    port = ask_all(lambda rank: None if rank else HostStore(members[0].handle, addresses[0]))[0]
     ask_all(
         lambda rank: JoinGroup(
-            group=seats[rank].handle,
+            group=members[rank].handle,
             rank=rank,
             names=names,
             device=str(own[rank].device),
             address=addresses[rank],
             store=(addresses[0], port),
             uses_nccl=all(host["has_nccl"] for host in hosts.values()),
-            timeout=min(timeout + own[rank].session.link.keeper.get("seconds", 0), _LONGEST),
+            timeout=min(timeout + own[rank].session.link.daemon.get("seconds", 0), _LONGEST),
         )
     )
-    return seats
+    return members
 
 
 def _reachable(rank: int, addresses: list[str], probes: dict[int, Any], names: list[str]) -> str:

@@ -19,8 +19,8 @@ from ..protocol.tensors import has_parts
 from ..tensors import targets
 from ..tensors.targets import Target
 from . import forming
-from .rank import Seat
-from .rendezvous import Meeting
+from .rank import Rank
+from .rendezvous import Rendezvous
 
 _groups: weakref.WeakSet["RemoteGroup"] = weakref.WeakSet()
 _REDUCTIONS = "SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"
@@ -74,8 +74,8 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
         super().__init__(rank, size)
         self.posted: list[_Receiving] = []
         self._timeout = timeout.total_seconds()
-        self._meeting = Meeting(store, rank, size, self._timeout)
-        self._seat: Seat | None = None
+        self._rendezvous = Rendezvous(store, rank, size, self._timeout)
+        self._member: Rank | None = None
         self._has_left = False
         self._names = {"name": "", "description": ""}
         _groups.add(self)
@@ -83,17 +83,17 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     # Which device
 
     def settle_on(self, device: Any) -> None:
-        """Form the group now, if it is plain which device this rank drives."""
+        """SparseSpec the group now, if it is plain which device this rank drives."""
         named = [target for target in targets.known() if target.was_named]
         if device is not None or len(named) == 1 or self._driven():
-            self._take_seat(device)
+            self._join(device)
 
     def _driven(self) -> Target | None:
-        seats = (group._seat for group in _groups if not group._has_left)
-        return next((seat.target for seat in seats if seat), None)
+        members = (group._member for group in _groups if not group._has_left)
+        return next((member.target for member in members if member), None)
 
-    def _take_seat(self, device: Any) -> Seat:
-        if self._seat is None:
+    def _join(self, device: Any) -> Rank:
+        if self._member is None:
             if device is None and not targets.count():
                 raise RemoteError(
                     'the "remote" backend needs a RemoteDevice. Make this rank\'s first.'
@@ -103,18 +103,18 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
                     iter(targets.table), dist.get_rank() % targets.count()
                 )  # As NCCL guesses.
             target = self._driven() or targets.resolve(device)
-            (self._seat,) = forming.form(
-                {self.rank(): target}, self._meeting.exchange, self._timeout
+            (self._member,) = forming.form(
+                {self.rank(): target}, self._rendezvous.exchange, self._timeout
             ).values()
-        return self._seat
+        return self._member
 
     def run(self, name: str, source: Any = None, result: Any = None, **details: Any) -> None:
         given = [tensor for tensor in (source, result) if tensor is not None]
         if any(map(has_parts, given)):
             raise NotImplementedError(f"{name} takes dense tensors. Call to_dense() first.")
         places = [tensor.device for tensor in given if not tensor.is_cpu]
-        seat = self._take_seat(places[0] if places else None)
-        device = seat.target.local
+        member = self._join(places[0] if places else None)
+        device = member.target.local
         if set(places) - {device}:
             warnings.warn(
                 f"this rank drives {device}, so a tensor on {places[0]} is copied there and back. "
@@ -126,7 +126,7 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
             into = None if result is None else there
         else:
             into = result if result.device == device else torch.empty_like(result, device=device)
-        seat.run(name, there, into, **details)
+        member.run(name, there, into, **details)
         if result is not None and result.device != device:
             result.detach().copy_(into)
 
@@ -237,23 +237,23 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
         raise NotImplementedError("as with NCCL, recv on the remote backend needs src=")
 
     def barrier(self, opts: Any = None) -> Any:
-        seat = self._take_seat(next(iter(opts.device_ids), None) if opts and TYPE.is_cuda else None)
-        seat.run("barrier")
-        seat.target.session.synchronize()
+        member = self._join(next(iter(opts.device_ids), None) if opts and TYPE.is_cuda else None)
+        member.run("barrier")
+        member.target.session.synchronize()
         return _queued([])
 
     def shutdown(self) -> None:
         """The other ranks may still need this one's queued work."""
         has_left, self._has_left = self._has_left, True
-        seat, self._seat = self._seat, None
-        if not (has_left or seat):
-            self._meeting.decline()
-        elif seat and not seat.target.session.ended:
-            seat.run("flush")
-            seat.target.session.drain()
+        member, self._member = self._member, None
+        if not (has_left or member):
+            self._rendezvous.decline()
+        elif member and not member.target.session.ended:
+            member.run("flush")
+            member.target.session.drain()
 
     def abort(self) -> None:
-        self._has_left, self._seat = True, None
+        self._has_left, self._member = True, None
 
     # Torch keeps these in a backend object, which a group written in Python lacks.
 

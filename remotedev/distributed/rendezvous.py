@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import ConnectError
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._rounds = itertools.count()

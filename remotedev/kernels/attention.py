@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import internals
 from ..ops import settings
-from ..ops.redirects import Detour, taken
+from ..ops.redirects import Redirect, taken
 from ..protocol.internals import torch_version
 from ..tensors import targets
 from ..tensors.targets import Target
@@ -101,7 +101,7 @@ def _unfused(*given: Any, **named: Any) -> Any:
         return composites.decomposed(NAME, *given, **named)
     if mask is not None and mask.dtype == torch.bool:
         mask = _additive(mask, -math.inf, query.dtype)
-    return Detour(internals.math_attention, (query, key, value, mask, dropout, is_causal), named)
+    return Redirect(internals.math_attention, (query, key, value, mask, dropout, is_causal), named)
 
 
 def _additive(mask: Tensor, blocked: float, dtype: torch.dtype) -> Tensor:
@@ -129,7 +129,7 @@ def attention(
         return _unfused(*given, **named)
     target = targets.resolve(query.device.index)
     if target.device.type not in ("cpu", "cuda"):
-        return composites.run_whole(NAME, *given, **named)
+        return composites.run_composite(NAME, *given, **named)
     if targets.TYPE.is_cuda and target.device.type == "cpu" and not cuda.math_sdp_enabled():
         return _unfused(*given, **named)  # The script insists on a kernel that only a GPU has.
     choice = _choose(target, [query, key, value, mask], dropout, is_causal, **named)
@@ -149,21 +149,21 @@ def stream(
         mask = _additive(mask, blocked, query.dtype)
     if device_type == "cpu":
         options = {"attn_mask": mask, "scale": scale}
-        return Detour(internals.flash_on_cpu, (query, key, value, dropout, is_causal), options)
+        return Redirect(internals.flash_on_cpu, (query, key, value, dropout, is_causal), options)
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
     if choice == SDPBackend.CUDNN_ATTENTION.value:
         arguments = query, key, value, mask, trains, dropout, is_causal
-        return Detour(internals.cudnn_attention, arguments, {"scale": scale})
+        return Redirect(internals.cudnn_attention, arguments, {"scale": scale})
     if choice == SDPBackend.EFFICIENT_ATTENTION.value:
         if mask is not None:
             trains = trains or (torch.is_grad_enabled() and mask.requires_grad)
             mask = _aligned(mask).expand(*query.shape[:3], key.size(2))
         arguments = query, key, value, mask, trains, dropout, is_causal
-        return Detour(internals.efficient_attention, arguments, {"scale": scale})
+        return Redirect(internals.efficient_attention, arguments, {"scale": scale})
     width = query.size(-1)
     padded = [functional.pad(t, (0, -width % 8)) if width % 8 else t for t in (query, key, value)]
     scale = 1 / math.sqrt(width) if scale is None else scale
-    flash = Detour(internals.flash_attention, (*padded, dropout, is_causal), {"scale": scale})
+    flash = Redirect(internals.flash_attention, (*padded, dropout, is_causal), {"scale": scale})
     return taken(flash)[..., :width] if width % 8 else flash
 
 

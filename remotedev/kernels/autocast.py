@@ -134,7 +134,7 @@ def kernel_for(name: str) -> Callable[..., Any]:
         remote = next((device.index for device in devices if device.type == TYPE.name), None)
         kind = "cpu" if targets.resolve(remote).device.type == "cpu" else "cuda"
         if kind not in kinds:  # Autocast stays on for the ops that this one is made of.
-            if native and native.teach_casts(name, []):
+            if native and native.cache_casts(name, []):
                 return internals.call_kernel(find_op(name), _KEY, *args, **kwargs)
             return find_op(name).redispatch(keys & _LATER_KEYS, *args, **kwargs)
         dtype = torch.get_autocast_dtype(TYPE.name)
@@ -148,7 +148,7 @@ def kernel_for(name: str) -> Callable[..., Any]:
             )
             _policies[key] = policy
         only_casts = policy.op is find_op(name) and not (policy.more_args or policy.more_kwargs)
-        if native and only_casts and native.teach_casts(name, policy.dtypes):
+        if native and only_casts and native.cache_casts(name, policy.dtypes):
             return internals.call_kernel(policy.op, _KEY, *args, **kwargs)  # It is a hit now.
         with internals.ExcludeKeys(_OUR_KEY):
             dtypes = iter(policy.dtypes)
@@ -184,5 +184,5 @@ def cover_new_libraries() -> None:
             _libraries[namespace] = torch.library.Library(namespace, "IMPL")
         kernel = (kernel_for if namespace == "aten" else custom_ops.autocasting)(name)
         native = compiled() if namespace == "aten" else None
-        key = native.front_with_casts(name) if native else _KEY.name
+        key = native.register_autocast_fast_path(name) if native else _KEY.name
         internals.install_kernel(_libraries[namespace], name, key, kernel, True)

@@ -12,7 +12,7 @@ from .. import internals
 from ..ops.dispatch import generic, kernel_for
 from ..ops.meta import shape_rules
 from ..ops.operators import ALL_GROUPS, Operator
-from ..ops.redirects import USUAL
+from ..ops.redirects import NATIVE_KERNEL
 from ..protocol.names import find_op
 from ..protocol.tensors import has_parts, tensors_in
 from ..tensors import targets
@@ -42,7 +42,7 @@ DEVICE_SPECIFIC: dict[str, Callable[..., bool]] = {
 }
 
 
-def _predict_whole(args: Sequence[Any], _: Any) -> Any:
+def _predict_composite(args: Sequence[Any], _: Any) -> Any:
     """For calls that this does not cover, the worker is asked once for each shape."""
     name, needs_grad, _, x, *rest = args
     token = [shape_rules.blank((1,), torch.uint8)] * bool(needs_grad)
@@ -64,12 +64,12 @@ def _predict_whole(args: Sequence[Any], _: Any) -> Any:
     return [shape_rules.like(x), *token]
 
 
-def _whole_operator(written: tuple[int, ...]) -> Kernel:
+def _composite_operator(written: tuple[int, ...]) -> Kernel:
     return kernel_for(
         Operator(
             "forward",
             written=written,
-            predictor=_predict_whole,
+            predictor=_predict_composite,
             learnable=True,
             setting_groups=ALL_GROUPS,
             takes_host_tensors=True,
@@ -78,8 +78,8 @@ def _whole_operator(written: tuple[int, ...]) -> Kernel:
 
 
 _forward_of_library = kernel_for(Operator("forward", always_waits=True, setting_groups=ALL_GROUPS))
-_forward = _whole_operator(())
-_forward_with_statistics = _whole_operator((6, 7))
+_forward = _composite_operator(())
+_forward_with_statistics = _composite_operator((6, 7))
 
 
 def worker_type(tensor: Tensor) -> str:
@@ -99,16 +99,16 @@ def decomposed(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return internals.call_kernel(find_op(name), key, *args, **kwargs)
 
 
-def can_run_whole(name: str, args: Sequence[Any]) -> bool:
+def can_run_composite(name: str, args: Sequence[Any]) -> bool:
     tensors = tensors_in(args)
     # Only the batch sizes of a packed sequence belong on the CPU.
     placed = [t for t in tensors if not (name.endswith(".data") and t is args[1])]
     return is_ordinary(tensors) and len({tensor.device for tensor in placed}) == 1
 
 
-def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def run_composite(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Have the worker run the op as one, and keep its graph there."""
-    if not can_run_whole(name, args):
+    if not can_run_composite(name, args):
         return decomposed(name, *args, **kwargs)
     flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
     tracked = {
@@ -128,13 +128,13 @@ def run_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
         *outputs, token = outputs
         masks = [(1 << len(tracked)) - 1] * len(outputs)
         outputs = remote_autograd.attach(
-            remote_autograd.Recording(token, list(tracked.values()), outputs, masks, op=name)
+            remote_autograd.RemoteGraph(token, list(tracked.values()), outputs, masks, op=name)
         )
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def recurrent(name: str) -> Kernel:
-    return lambda *args: run_whole(name, *args)
+    return lambda *args: run_composite(name, *args)
 
 
 _pack = kernel_for(
@@ -172,7 +172,7 @@ def widening_softmax(name: str) -> Kernel:
             return fused(x, dim, True)
         if widens:  # Torch would ask the same of anything that says it is CUDA.
             return fused(x.float(), dim, False)
-        return USUAL
+        return NATIVE_KERNEL
 
     return kernel
 
@@ -183,12 +183,12 @@ def device_specific(name: str) -> Kernel:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         on_gpu = not args[0].is_cpu and worker_type(args[0]) != "cpu"
-        if on_gpu and differs(*args) and can_run_whole(name, args):
+        if on_gpu and differs(*args) and can_run_composite(name, args):
             streamed = worker_type(args[0]) == "cuda" and name in norms.AS_ONE_OP
             if streamed and (result := norms.AS_ONE_OP[name](*args, **kwargs)) is not None:
                 return result
-            return run_whole(name, *args, **kwargs)
-        return USUAL
+            return run_composite(name, *args, **kwargs)
+        return NATIVE_KERNEL
 
     return kernel
 
@@ -205,7 +205,7 @@ def convolution(*args: Any) -> Any:
 def dropout(x: Tensor, p: float, train: bool) -> Any:
     """Torch takes any remote device for a GPU, whose fused dropout rounds differently."""
     if not (train and 0 < p < 1 and x.numel()) or has_parts(x) or worker_type(x) != "cpu":
-        return USUAL
+        return NATIVE_KERNEL
     return x * torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
 
 

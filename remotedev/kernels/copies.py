@@ -43,7 +43,7 @@ def _check_distinct_elements(tensor: Tensor) -> None:
 
 
 def copy_(destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
-    if targets.thread.rehearsal or destination.is_meta:
+    if targets.thread.meta_target or destination.is_meta:
         return destination
     if not isinstance(source, Tensor):
         return destination.fill_(source)

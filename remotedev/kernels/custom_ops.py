@@ -74,8 +74,8 @@ def autocasting(name: str) -> Callable[..., Any]:
     """A library's autocast kernel may do anything, so the worker runs it as it is."""
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if composites.can_run_whole(name, args) and not kwargs and _worker_has(name, args):
-            return composites.run_whole(name, *args)
+        if composites.can_run_composite(name, args) and not kwargs and _worker_has(name, args):
+            return composites.run_composite(name, *args)
         return find_op(name).redispatch(
             keys.remove(internals.Key.AutocastPrivateUse1), *args, **kwargs
         )

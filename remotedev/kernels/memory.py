@@ -10,7 +10,7 @@ from .. import internals
 from ..native.choice import core
 from ..ops.dispatch import generic, kernel_for
 from ..ops.operators import Operator
-from ..protocol.tensors import extent, is_wrapper, layout_of
+from ..protocol.tensors import extent, is_wrapper, meta_of
 from ..session.handles import live
 from ..tensors import storage
 
@@ -24,17 +24,17 @@ def resize_storage(source: Any, nbytes: int) -> None:
     """The worker's memory only ever grows, since its tensors may still reach the old end."""
     if nbytes > source.nbytes():
         target = live[source.data_ptr()].owner
-        storage.Blueprint(target, storage.bytes_layout(nbytes))  # Refuses what no address spans.
-        _grow(storage.tensor_over(target, source, 0, storage.bytes_layout(0)), nbytes)
+        storage.TensorFactory(target, storage.bytes_meta(nbytes))  # Refuses what no address spans.
+        _grow(storage.tensor_over(target, source, 0, storage.bytes_meta(0)), nbytes)
     core().set_nbytes(source, nbytes)
 
 
 def _point_and_grow(tensor: Tensor, source: Any, offset: int, size: Any, stride: Any) -> Tensor:
-    layout = tensor.dtype, tuple(size), tuple(stride), False, False
-    needed = extent(layout) and offset * tensor.itemsize + extent(layout)
+    meta = tensor.dtype, tuple(size), tuple(stride), False, False
+    needed = extent(meta) and offset * tensor.itemsize + extent(meta)
     if needed > source.nbytes():
         resize_storage(source, needed)
-    return storage.point_at(tensor, source, offset, layout)
+    return storage.point_at(tensor, source, offset, meta)
 
 
 def resize_(tensor: Tensor, size: list[int], *, memory_format: Any = None) -> Tensor:
@@ -57,7 +57,7 @@ def set_storage(tensor: Tensor, source: Any, offset: int, size: Any, stride: Any
 
 def set_empty(tensor: Tensor) -> Tensor:
     empty = tensor.new_empty(0)
-    return storage.point_at(tensor, empty.untyped_storage(), 0, layout_of(empty))
+    return storage.point_at(tensor, empty.untyped_storage(), 0, meta_of(empty))
 
 
 def can_swap_data(tensor: Tensor, other: Tensor) -> bool:

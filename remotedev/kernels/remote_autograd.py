@@ -13,12 +13,12 @@ from ..ops.dispatch import kernel_for
 from ..ops.meta import shape_rules
 from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.internals import version_of
-from ..protocol.tensors import has_parts, layout_of, packed
+from ..protocol.tensors import has_parts, meta_of, packed
 
 
 def _predict_gradients(args: Sequence[Any], _: Any) -> Any:
     expected = args[3]
-    return [layout and shape_rules.blank(layout[1], layout[0], layout[2]) for layout in expected]
+    return [meta and shape_rules.blank(meta[1], meta[0], meta[2]) for meta in expected]
 
 
 _backward = kernel_for(
@@ -31,7 +31,7 @@ _ask_backward = kernel_for(Operator("backward", always_waits=True, setting_group
 
 
 @dataclass
-class Recording:
+class RemoteGraph:
     token: Tensor  # Its storage owns the worker's graph.
     inputs: list[Tensor]  # In the order of the graph's leaves.
     outputs: Sequence[Tensor | None]  # In the order of its edges. They get a grad_fn in place.
@@ -46,23 +46,25 @@ def _offloads_saved_tensors() -> bool:
     return bool(hooks) and getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
 
 
-class OnWorker(torch.autograd.Function):
+class RemoteAutogradNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: Recording, *given: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, remote_graph: RemoteGraph, *given: Tensor) -> tuple[Tensor | None, ...]:
         # Saving the inputs makes an edit before backward an error, and saving the token lets
         # checkpointing free the graph. A hook that copies the token would lose it, though.
-        ctx.save_for_backward(recording.token, *recording.inputs)
-        ctx.token = recording.token if _offloads_saved_tensors() else None
+        ctx.save_for_backward(remote_graph.token, *remote_graph.inputs)
+        ctx.token = remote_graph.token if _offloads_saved_tensors() else None
         # Torch does not check what a hook has packed, and the worker leaves the check to us.
         is_offloaded = ctx.token is not None
-        unchanged = (t for t in recording.inputs if all(t is not r for r in recording.rewritten))
+        unchanged = (
+            t for t in remote_graph.inputs if all(t is not r for r in remote_graph.rewritten)
+        )
         ctx.versions = [(weakref.ref(t), version_of(t)) for t in unchanged] if is_offloaded else []
-        ctx.mark_dirty(*recording.rewritten)
+        ctx.mark_dirty(*remote_graph.rewritten)
         ctx.set_materialize_grads(False)
-        ctx.masks = None if any(map(has_parts, recording.inputs)) else recording.masks
-        ctx.op = recording.op
-        ctx.untracked = len(given) - len(recording.inputs)
-        return tuple(recording.outputs)
+        ctx.masks = None if any(map(has_parts, remote_graph.inputs)) else remote_graph.masks
+        ctx.op = remote_graph.op
+        ctx.untracked = len(given) - len(remote_graph.inputs)
+        return tuple(remote_graph.outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -79,7 +81,7 @@ class OnWorker(torch.autograd.Function):
         if torch.is_grad_enabled():
             tracked = {i: g for i, g in enumerate(gradients) if g is not None and g.requires_grad}
             *found, token = _ask_backward(token, given, True, (), tuple(tracked), None)
-            found = attach(Recording(token, [*inputs, *tracked.values()], found, None))
+            found = attach(RemoteGraph(token, [*inputs, *tracked.values()], found, None))
         elif ctx.masks is None:
             found = _ask_backward(token, given, keep, (), None, None)
         else:
@@ -87,7 +89,7 @@ class OnWorker(torch.autograd.Function):
             for mask, gradient in zip(ctx.masks, gradients, strict=True):
                 reached |= 0 if gradient is None else mask
             expected = tuple(
-                packed(layout_of(tensor)) if reached >> index & 1 else None
+                packed(meta_of(tensor)) if reached >> index & 1 else None
                 for index, tensor in enumerate(inputs)
             )
             kernel = _backward_of_op if ctx.op else _backward
@@ -95,9 +97,9 @@ class OnWorker(torch.autograd.Function):
         return None, *found, *[None] * ctx.untracked
 
 
-def attach(recording: Recording) -> list[Any]:
-    untracked = [t for t in recording.rewritten if all(t is not i for i in recording.inputs)]
-    return list(OnWorker.apply(recording, *recording.inputs, *untracked))  # type: ignore[no-untyped-call]
+def attach(remote_graph: RemoteGraph) -> list[Any]:
+    untracked = [t for t in remote_graph.rewritten if all(t is not i for i in remote_graph.inputs)]
+    return list(RemoteAutogradNode.apply(remote_graph, *remote_graph.inputs, *untracked))  # type: ignore[no-untyped-call]
 
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)

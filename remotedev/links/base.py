@@ -16,7 +16,7 @@ class Link(ABC):
     sends_cheaply = True  # Whether a message takes microseconds.
     path: list[str] | None = None  # The `sys.path` for the worker, if its machine's is known.
     restart_line: bytes | None = None  # See `bootstrap.restart_line`.
-    keeper: dict[str, Any] = {}  # noqa: RUF012 - The options of `worker.host.keeper`, if any.
+    daemon: dict[str, Any] = {}  # noqa: RUF012 - The options of `worker.host.daemon`, if any.
     is_far = False  # Whether it is worth measuring.
     is_down = False  # Whether it is being redialled, so that silence says nothing of the worker.
     failure = ""  # Why it ended, if it knows.

@@ -76,21 +76,21 @@ def restart_line(arguments: list[str], env: dict[str, str]) -> bytes | None:
 
 
 def rejoining_line(path: str, secret: str) -> bytes:
-    """Makes a Python that waits for its first line hand its streams to `worker.host.keeper`."""
+    """Makes a Python that waits for its first line hand its streams to `worker.host.daemon`."""
     program = f"""
 import os, socket
 try:
     if os.stat({path!r}).st_uid != os.geteuid():
         raise PermissionError
-    keeper = socket.socket(socket.AF_UNIX)
-    keeper.connect({path!r})
-    socket.send_fds(keeper, [{secret.encode()!r}], [0, 1, 2])
-    if not keeper.recv(1):
+    daemon = socket.socket(socket.AF_UNIX)
+    daemon.connect({path!r})
+    socket.send_fds(daemon, [{secret.encode()!r}], [0, 1, 2])
+    if not daemon.recv(1):
         raise PermissionError
 except OSError:
     os.write(1, {GONE!r} + bytes([10]))
 else:
-    keeper.recv(1)
+    daemon.recv(1)
 """
     return f"sys.path[:] = [entry for entry in sys.path if entry];exec({program!r})\n".encode()
 

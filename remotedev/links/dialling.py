@@ -30,7 +30,7 @@ def ssh_link(
     options: Sequence[str],
     timeout: float,
     env: dict[str, str],
-    farewell: bytes | None,
+    goodbye: bytes | None,
     redial: int,
 ) -> Link:
     return ProcessLink(
@@ -39,12 +39,12 @@ def ssh_link(
         environment=inherited_variables(),
         keep_terminal=_has_terminal(),
         restart_line=bootstrap.restart_line(bootstrap.PYTHON_ARGUMENTS, {} if redial else env),
-        farewell=farewell,
+        goodbye=goodbye,
     )
 
 
 def launcher_link(
-    launcher: list[str], python: str, env: dict[str, str], farewell: bytes | None, redial: int
+    launcher: list[str], python: str, env: dict[str, str], goodbye: bytes | None, redial: int
 ) -> Link:
     return ProcessLink(
         launchers.command(launcher, python),
@@ -52,5 +52,5 @@ def launcher_link(
         environment={"SLURM_UNBUFFEREDIO": "1", **inherited_variables()},
         keep_terminal=launchers.shells_in(launcher) > 0 and _has_terminal(),
         restart_line=bootstrap.restart_line(bootstrap.SHELL_PROOF_ARGUMENTS, {} if redial else env),
-        farewell=farewell,
+        goodbye=goodbye,
     )

@@ -25,17 +25,17 @@ class ProcessLink(Link):
         keep_terminal: bool = False,
         path: list[str] | None = None,
         restart_line: bytes | None = None,
-        farewell: bytes | None = None,
+        goodbye: bytes | None = None,
     ) -> None:
-        """`farewell` is written to the link when it is closed, even by this process's death."""
+        """`goodbye` is written to the link when it is closed, even by this process's death."""
         self.description = description
         self.path = path
         self.restart_line = restart_line
         self._command = command
         self._environment = environment
         self._keep_terminal = keep_terminal
-        self._farewell = farewell
-        self._mourner: subprocess.Popen[bytes] | None = None
+        self._goodbye = goodbye
+        self._watchdog: subprocess.Popen[bytes] | None = None
         self.is_far = path is None
 
     def start(self, on_output: Callable[[bytes], None]) -> None:
@@ -64,10 +64,10 @@ class ProcessLink(Link):
             os.set_blocking(descriptor, False)
             pipes.widen(descriptor)
 
-        if self._farewell:
+        if self._goodbye:
             script = 'read _; until printf "%s" "$0"; do sleep 0.2; done'  # The pipe may be full.
-            self._mourner = subprocess.Popen(
-                ["/bin/sh", "-c", script, self._farewell],
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", script, self._goodbye],
                 stdin=subprocess.PIPE,
                 stdout=self._input,
                 stderr=subprocess.DEVNULL,
@@ -117,7 +117,7 @@ class ProcessLink(Link):
 
     def close(self, patience: float) -> None:
         self._release(self._input)
-        self._release_mourner()
+        self._release_watchdog()
         for ending in (signal.SIGTERM, signal.SIGKILL, None):
             try:
                 self._process.wait(patience)
@@ -128,28 +128,28 @@ class ProcessLink(Link):
                     self._process.send_signal(ending)
         self._release(self._output)
         self._forwarder.join(0.2)
-        self._end_mourner()
+        self._end_watchdog()
 
     def abort(self) -> None:
         if self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 (os.kill if self._keep_terminal else os.killpg)(self._process.pid, signal.SIGKILL)
-        self._end_mourner()
+        self._end_watchdog()
         self.close(0.5)
 
-    def _release_mourner(self) -> None:
-        if self._mourner and self._mourner.stdin:
-            self._mourner.stdin.close()
+    def _release_watchdog(self) -> None:
+        if self._watchdog and self._watchdog.stdin:
+            self._watchdog.stdin.close()
 
-    def _end_mourner(self) -> None:
-        if self._mourner:
-            self._mourner.kill()
-            self._mourner.wait()
+    def _end_watchdog(self) -> None:
+        if self._watchdog:
+            self._watchdog.kill()
+            self._watchdog.wait()
 
     def disown(self) -> None:
-        self._release_mourner()
-        if self._mourner:
-            self._mourner.returncode = 0
+        self._release_watchdog()
+        if self._watchdog:
+            self._watchdog.returncode = 0
         for descriptor in (self._input, self._output, self._errors):
             self._release(descriptor)
         self._process.returncode = 0  # It is the parent's to reap.

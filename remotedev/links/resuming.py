@@ -31,7 +31,7 @@ class ResumingLink(Link):
         self.worker_spin = first.worker_spin
         self.is_far = first.is_far
         path = f"/tmp/remotedev-{secrets.token_hex(8)}/socket"
-        self.keeper = {"socket": path, "secret": secrets.token_hex(32), "seconds": seconds}
+        self.daemon = {"socket": path, "secret": secrets.token_hex(32), "seconds": seconds}
         self._dial, self._seconds, self._timeout = dial, seconds, timeout
         self._longest_silence = min(10.0, heartbeat / 2)
         self._stream = Stream()
@@ -128,7 +128,7 @@ class ResumingLink(Link):
     def exit_status(self) -> int | None:
         with self._lock:
             if self._noise is None:
-                self._stream.beat()  # The keeper ends once it knows that we have it all.
+                self._stream.beat()  # The daemon ends once it knows that we have it all.
                 self._pump()
         return None if self.is_down else self._link.exit_status()
 
@@ -200,7 +200,7 @@ class ResumingLink(Link):
 
     def _attempt(self, link: Link, clock: "_Clock", output: bytearray) -> bool:
         deadline, heard = min(clock.total + self._timeout, self._seconds), b""
-        line = bootstrap.rejoining_line(self.keeper["socket"], self.keeper["secret"])
+        line = bootstrap.rejoining_line(self.daemon["socket"], self.daemon["secret"])
         unsent = [line, *filter(None, [link.restart_line])]
         space = memoryview(bytearray(1))  # What follows the greeting is the session's to read.
         try:

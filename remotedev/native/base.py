@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ..protocol.tensors import Layout
+from ..protocol.tensors import TensorMeta
 from ..wire.messages import RandomPart
 
 
@@ -61,7 +61,7 @@ class Core(Protocol):
     def visit_device(self, index: int) -> None:
         """Make a device current for a while, or go back."""
 
-    def maker(self, index: int, layout: Layout) -> Callable[[int], torch.Tensor]:
+    def maker(self, index: int, meta: TensorMeta) -> Callable[[int], torch.Tensor]:
         """A function that makes a tensor at an address. Its storage frees nothing when it dies."""
 
     def set_nbytes(self, storage: Any, nbytes: int) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from .. import internals
 from ..protocol.internals import storage_identity
-from ..protocol.tensors import Layout, extent
+from ..protocol.tensors import TensorMeta, extent
 from ..session import handles, threads
 from .base import TYPE, Services, sample_of, unsupported_dtype
 
@@ -60,18 +60,23 @@ class CompiledCore:
         library.set_nbytes.argtypes = [pointer, ctypes.c_size_t]
         text, anything, size = ctypes.c_char_p, ctypes.py_object, ctypes.c_size_t
         library.tensors_at.argtypes, library.tensors_at.restype = [ctypes.c_int64], anything
-        library.teach_plan.argtypes = [text, anything, anything, ctypes.c_int64, text, size]
-        library.teach_casts.argtypes = [text, text, size]
-        library.teach_casts.restype = library.is_missing_plan.restype = ctypes.c_bool
+        library.cache_plan.argtypes = [text, anything, anything, ctypes.c_int64, text, size]
+        library.cache_casts.argtypes = [text, text, size]
+        library.cache_casts.restype = library.is_missing_plan.restype = ctypes.c_bool
         self.is_missing_plan: Callable[[bytes], bool] = library.is_missing_plan
-        library.is_missing_detour.restype = ctypes.c_bool
-        self.is_missing_detour: Callable[[bytes], bool] = library.is_missing_detour
+        library.is_missing_redirect.restype = ctypes.c_bool
+        self.is_missing_redirect: Callable[[bytes], bool] = library.is_missing_redirect
         library.notice_settings.restype = ctypes.c_bool
-        library.call_backstage.argtypes, library.call_backstage.restype = [anything], anything
-        self.call_backstage: Callable[[Callable[[], Any]], Any] = library.call_backstage
+        library.call_with_blank_state.argtypes, library.call_with_blank_state.restype = (
+            [anything],
+            anything,
+        )
+        self.call_with_blank_state: Callable[[Callable[[], Any]], Any] = (
+            library.call_with_blank_state
+        )
         self.notice_settings: Callable[[], bool] = library.notice_settings
         self.forget_settings: Callable[[], None] = library.forget_settings
-        self.start_rehearsing: Callable[[], None] = library.start_rehearsing
+        self.start_predicting: Callable[[], None] = library.start_predicting
 
     def _raise_error(self) -> None:
         raise self._errors.pop()
@@ -109,56 +114,58 @@ class CompiledCore:
             raise unsupported_dtype(dtype)
         return code
 
-    def description_of(self, index: int, layout: Layout) -> tuple[int, ...]:
-        dtype, shape, strides = layout[:3]
-        return index, self._code_of(dtype), extent(layout), len(shape), *shape, *strides
+    def description_of(self, index: int, meta: TensorMeta) -> tuple[int, ...]:
+        dtype, shape, strides = meta[:3]
+        return index, self._code_of(dtype), extent(meta), len(shape), *shape, *strides
 
-    def maker(self, index: int, layout: Layout) -> Callable[[int], torch.Tensor]:
-        return partial(self._library.make_tensor, _packed(self.description_of(index, layout)))
+    def maker(self, index: int, meta: TensorMeta) -> Callable[[int], torch.Tensor]:
+        return partial(self._library.make_tensor, _packed(self.description_of(index, meta)))
 
     def storage_at(self, handle: int) -> torch.UntypedStorage | None:
         """For a tensor that the fast path made."""
         return next((x.untyped_storage() for x in self._library.tensors_at(handle)), None)
 
-    def connect_fast_path(self, follow_settings: Callable[[bool], None], births: Any) -> None:
+    def connect_fast_path(self, follow_settings: Callable[[bool], None], new_tensors: Any) -> None:
         shared = (
             self._errors,
             handles.live,
             handles.next_handle,
             follow_settings,
-            births,
+            new_tensors,
             perf_counter,
             threads.MAIN,
         )
         self._library.share(ctypes.py_object(shared))
 
-    def front_with_plans(self, name: str, exact: bool) -> str:
+    def register_plan_fast_path(self, name: str, exact: bool) -> str:
         """Returns the dispatch key under which the op's Python kernel gets the misses."""
-        self._library.front_with_plans(name.encode(), exact)
+        self._library.register_plan_fast_path(name.encode(), exact)
         return "PrivateUse3"
 
-    def front_with_casts(self, name: str) -> str:
-        self._library.front_with_casts(name.encode())
+    def register_autocast_fast_path(self, name: str) -> str:
+        self._library.register_autocast_fast_path(name.encode())
         return "PrivateUse2"
 
-    def front_with_detours(self, name: str, *, for_autograd: bool) -> str:
-        self._library.front_with_detours(name.encode(), *_parts(f"aten::{name}"), for_autograd)
+    def register_redirect_fast_path(self, name: str, *, for_autograd: bool) -> str:
+        self._library.register_redirect_fast_path(
+            name.encode(), *_parts(f"aten::{name}"), for_autograd
+        )
         return "AutogradPrivateUse3" if for_autograd else "PrivateUse3"
 
     def borrow_from_cpu(self, name: str) -> None:
         self._library.borrow_from_cpu(name.encode())
 
-    def teach_plan(
+    def cache_plan(
         self, name: bytes, command: Any, objects: tuple[Any, ...], flags: int, steps: list[int]
     ) -> None:
-        self._library.teach_plan(name, command, objects, flags, _packed(steps), len(steps))
+        self._library.cache_plan(name, command, objects, flags, _packed(steps), len(steps))
 
-    def teach_casts(self, name: str, dtypes: list[torch.dtype]) -> bool:
+    def cache_casts(self, name: str, dtypes: list[torch.dtype]) -> bool:
         codes = bytes(map(self._code_of, dtypes))
-        return bool(self._library.teach_casts(name.encode(), codes, len(codes)))
+        return bool(self._library.cache_casts(name.encode(), codes, len(codes)))
 
-    def teach_detour(self, name: bytes, op: str, words: list[float]) -> None:
-        self._library.teach_detour(name, *_parts(op), struct.pack(f"{len(words)}d", *words))
+    def cache_redirect(self, name: bytes, op: str, words: list[float]) -> None:
+        self._library.cache_redirect(name, *_parts(op), struct.pack(f"{len(words)}d", *words))
 
     def set_nbytes(self, storage: Any, nbytes: int) -> None:
         self._library.set_nbytes(storage_identity(storage), nbytes)

@@ -23,7 +23,7 @@ import torch
 
 from .. import internals
 from ..protocol.internals import storage_identity, torch_version
-from ..protocol.tensors import Layout
+from ..protocol.tensors import TensorMeta
 from .base import TYPE, Services, is_remote, sample_of, unsupported_dtype
 
 TESTED_TORCH = {(2, 10), (2, 13), (2, 14), (2, 16)}
@@ -70,8 +70,8 @@ class FallbackCore:
     def visit_device(self, index: int) -> None:
         self._thread.index = index if self._thread.has_chosen or index != self._default else None
 
-    def maker(self, index: int, layout: Layout) -> Callable[[int], torch.Tensor]:
-        return _Capsules(index, layout).tensor_at
+    def maker(self, index: int, meta: TensorMeta) -> Callable[[int], torch.Tensor]:
+        return _Capsules(index, meta).tensor_at
 
     def set_nbytes(self, storage: Any, nbytes: int) -> None:
         ctypes.c_int64.from_address(storage_identity(storage) + _size_offset()).value = nbytes
@@ -162,8 +162,8 @@ def _dlpack_dtype(dtype: torch.dtype) -> bytes:
 class _Capsules:
     """A DLPack capsule makes a tensor and its storage in one call, on any device index."""
 
-    def __init__(self, index: int, layout: Layout) -> None:
-        dtype, shape, strides = layout[:3]
+    def __init__(self, index: int, meta: TensorMeta) -> None:
+        dtype, shape, strides = meta[:3]
         self._numbers = struct.pack(f"{2 * len(shape)}q", *shape, *strides)
         start = ctypes.cast(self._numbers, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
         self._description = _DESCRIPTION.pack(

@@ -58,11 +58,11 @@ def kernel_for(operator: Operator | str) -> Callable[..., Any]:
         values[0] = plan.handle
         # Not at its first use, since most new shapes never come again.
         if type(known) is Plan and native and native.is_missing_plan(name):
-            fast_path.teach(native, name, plan, values)
-        blueprint = plan.only_output
-        if blueprint is None:
+            fast_path.cache(native, name, plan, values)
+        factory = plan.only_output
+        if factory is None:
             return plan.run(values, args, kwargs)
-        result = blueprint.make(values)
+        result = factory.make(values)
         plan.session.submit(tuple(values))
         return result
 

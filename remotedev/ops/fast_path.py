@@ -1,12 +1,12 @@
-"""Teaches the compiled core a plan, so that the next such call never reaches Python."""
+"""Caches a plan in the compiled core, so that the next such call never reaches Python."""
 
 from enum import IntEnum
 from typing import Any
 
 from .. import internals
 from ..native.compiled import CompiledCore
-from ..session.handles import Tenancy
-from ..tensors.storage import Blueprint
+from ..session.handles import NativeHandleRef
+from ..tensors.storage import TensorFactory
 from .plans import Argument, Plan
 
 _HAS_GROUPS, _ALWAYS_AFTER, _AFTER_IF_NOTED = 1, 2, 4
@@ -22,7 +22,7 @@ class _OnlyInPython(Exception):
     """A result is of a kind that the core cannot make."""
 
 
-def teach(core: CompiledCore, name: bytes, plan: Plan, values: list[Any]) -> None:
+def cache(core: CompiledCore, name: bytes, plan: Plan, values: list[Any]) -> None:
     operator, target = plan.operator, plan.target
     schema = internals.find_schema(*name.decode().partition(".")[::2])
     names = [argument.name for argument in schema.arguments]
@@ -33,8 +33,8 @@ def teach(core: CompiledCore, name: bytes, plan: Plan, values: list[Any]) -> Non
     def steps_for(node: Any) -> list[int]:
         if type(node) is Argument:
             return [_Step.ARGUMENT, position(node.key)]
-        if type(node) is Blueprint:
-            return [_Step.NEW, *core.description_of(target.index, node.layout)]
+        if type(node) is TensorFactory:
+            return [_Step.NEW, *core.description_of(target.index, node.meta)]
         if type(node) is int:
             return [_Step.INTEGER, node]
         if isinstance(node, (list, tuple)):
@@ -59,5 +59,5 @@ def teach(core: CompiledCore, name: bytes, plan: Plan, values: list[Any]) -> Non
         + _ALWAYS_AFTER * operator.is_factory
         + _AFTER_IF_NOTED * operator.mixes_into_self
     )
-    objects = plan, plan.handle, plan.after, *plan.session.lane, Tenancy(target), target
-    core.teach_plan(name, tuple(values), objects, flags, [*steps, _Step.END])
+    objects = plan, plan.handle, plan.after, *plan.session.lane, NativeHandleRef(target), target
+    core.cache_plan(name, tuple(values), objects, flags, [*steps, _Step.END])

@@ -11,7 +11,7 @@ from ..protocol.names import ANY_OVERLOAD
 from ..protocol.templates import Template
 from ..protocol.tensors import tensors_in, without_overlap
 from ..tensors import targets
-from ..tensors.storage import Blueprint
+from ..tensors.storage import TensorFactory
 from ..tensors.targets import Target
 from . import signatures, tables
 from .meta import corrections, prediction, structured
@@ -24,7 +24,7 @@ _GENERATION = 1024
 Signature = tuple[Any, ...]  # The default dtype, then an entry for each argument.
 
 
-class _RehearsedPlan:
+class _MetaPlan:
     handle, only_output = 0, None
 
     def __init__(self, operator: Operator) -> None:
@@ -53,8 +53,8 @@ class Planner:
         return plan
 
     def plan_for(self, signature: Signature, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        if targets.thread.rehearsal:
-            return _RehearsedPlan(self._operator)
+        if targets.thread.meta_target:
+            return _MetaPlan(self._operator)
         plan = self._older.get(signature) or self._new_plan(signature, args, kwargs)
         return self._remember(signature, plan)
 
@@ -167,9 +167,9 @@ def _predicted_plan(operator: Operator, template: Template, target: Target, resu
             return Argument(key)
         if not isinstance(value, Output):
             return value
-        layout = value.layout if operator.is_factory else without_overlap(value.layout)
-        outputs.append((count - 1, layout, count - 1 in opaque))
-        return Blueprint(target, layout)
+        meta = value.meta if operator.is_factory else without_overlap(value.meta)
+        outputs.append((count - 1, meta, count - 1 in opaque))
+        return TensorFactory(target, meta)
 
     returned = operator.returned
     if returned is None:

@@ -9,7 +9,7 @@ from ..protocol.templates import Template
 from ..protocol.tensors import tensors_in
 from ..recovery import partial_writes
 from ..tensors.replies import Reply
-from ..tensors.storage import Blueprint
+from ..tensors.storage import TensorFactory
 from ..tensors.targets import Target
 from ..wire.messages import Define
 from .operators import Operator
@@ -33,15 +33,15 @@ def argument(key: int | str, args: Arguments, kwargs: dict[str, Any]) -> Any:
 class Plan:
     """Queues the op, and returns results with the metadata that was predicted for them."""
 
-    only_output: Blueprint | None = None
+    only_output: TensorFactory | None = None
 
     def __init__(
         self, operator: Operator, template: Template, target: Target, results: Any
     ) -> None:
         self.session = target.session
-        self.handle = self.session.lease(self)
+        self.handle = self.session.new_handle(self)
         self.operator, self.target, self.results = operator, target, results
-        if type(results) is Blueprint and not (operator.is_factory or operator.written):
+        if type(results) is TensorFactory and not (operator.is_factory or operator.written):
             self.only_output = results
         outputs = None if template.outputs is None else len(template.outputs)
         self.session.submit(Define(self.handle, pickling.dumps(tuple(template)), outputs))
@@ -72,7 +72,7 @@ class Plan:
         kind = type(node)
         if kind is Argument:
             return argument(node.key, args, kwargs)
-        if kind is Blueprint:
+        if kind is TensorFactory:
             return node.make(values)
         if kind is tuple or kind is list:
             return kind([self._build(item, values, args, kwargs) for item in node])

@@ -14,7 +14,7 @@ from ..native.choice import compiled
 from ..protocol.names import find_op
 
 
-class Detour(NamedTuple):
+class Redirect(NamedTuple):
     """Has the first result of another op stand for the call's."""
 
     op: Any
@@ -22,35 +22,35 @@ class Detour(NamedTuple):
     kwargs: dict[str, Any] = {}  # noqa: RUF012 - It is never changed.
 
 
-USUAL = Detour(None)  # Leaves the call to the kernel that torch had.
+NATIVE_KERNEL = Redirect(None)  # Leaves the call to the kernel that torch had.
 
 
 class _Word(IntEnum):
-    """As in `native/csrc/detours.h`."""
+    """As in `native/csrc/redirects.h`."""
 
     GIVEN, DEFAULT, NONE, BOOL, REAL = range(5)
 
 
 def taken(choice: Any) -> Any:
-    """The result, for a choice other than `USUAL`."""
-    return choice.op(*choice.args, **choice.kwargs)[0] if type(choice) is Detour else choice
+    """The result, for a choice other than `NATIVE_KERNEL`."""
+    return choice.op(*choice.args, **choice.kwargs)[0] if type(choice) is Redirect else choice
 
 
 def kernel_for(name: str, key: str, choose: Callable[..., Any]) -> Callable[..., Any]:
-    """`choose` returns a `Detour`, or else the call's result."""
+    """`choose` returns a `Redirect`, or else the call's result."""
     usual = torch.library.get_kernel(f"aten::{name}", key).call_boxed
     native, full_name = compiled(), f"aten::{name}".encode()
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         choice = choose(*args, **kwargs)
-        if type(choice) is not Detour:
+        if type(choice) is not Redirect:
             return choice
-        if native and native.is_missing_detour(full_name) and not internals.in_forward_ad():
-            if choice is USUAL:
-                native.teach_detour(full_name, "", [])
+        if native and native.is_missing_redirect(full_name) and not internals.in_forward_ad():
+            if choice is NATIVE_KERNEL:
+                native.cache_redirect(full_name, "", [])
             elif words := _words(choice, _by_position(find_op(name), args, kwargs)):
-                native.teach_detour(full_name, choice.op.name(), words)
-        return usual(keys, *args, **kwargs) if choice is USUAL else taken(choice)
+                native.cache_redirect(full_name, choice.op.name(), words)
+        return usual(keys, *args, **kwargs) if choice is NATIVE_KERNEL else taken(choice)
 
     return kernel
 
@@ -60,10 +60,10 @@ def _by_position(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return [*args, *(kwargs.get(argument.name, _Word.DEFAULT) for argument in rest)]
 
 
-def _words(detour: Detour, given: list[Any]) -> list[float] | None:
+def _words(redirect: Redirect, given: list[Any]) -> list[float] | None:
     """None if an argument was computed, or could have come from either of two places."""
     words: list[float] = []
-    for value in _by_position(*detour):
+    for value in _by_position(*redirect):
         if value is _Word.DEFAULT or value is None:
             words += _Word.NONE if value is None else _Word.DEFAULT, 0
         elif type(value) in (bool, float):

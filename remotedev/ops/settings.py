@@ -47,7 +47,7 @@ def check(groups: tuple[str, ...]) -> None:
 
 def follow() -> None:
     """Send the settings, if any has changed."""
-    if targets.thread.rehearsal:  # Its thread does not flush denormals as the caller's may.
+    if targets.thread.meta_target:  # Its thread does not flush denormals as the caller's may.
         return
     with _lock:
         if (changed := settings.changed()) != state.sent:

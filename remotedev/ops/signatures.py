@@ -18,7 +18,7 @@ from ..tensors import targets
 from ..tensors.storage import address_of, owner_of
 from ..tensors.targets import TYPE, Target
 
-# An entry is (Target, *Layout) for a remote tensor, a type for a number that is sent with each
+# An entry is (Target, *TensorMeta) for a remote tensor, a type for a number that is sent with each
 # call, (marker, ...) with one of these markers, or else a constant.
 HOST, FOREIGN, LIST, PARTS, DEVICE, GENERATOR, NUMBERS, EXACT = (object() for _ in range(8))
 
@@ -105,7 +105,7 @@ def _unusual_tensor(tensor: Tensor, values: list[Any]) -> tuple[Any, ...]:
 def _device(device: torch.device) -> Any:
     if device.type != TYPE.name:
         return device
-    return DEVICE, targets.thread.rehearsal or targets.resolve(device.index)
+    return DEVICE, targets.thread.meta_target or targets.resolve(device.index)
 
 
 def _generator(generator: torch.Generator, values: list[Any]) -> Any:

@@ -99,8 +99,8 @@ SETTING_GROUPS = [
     (re.compile(r"mm|mv|dot|linalg|linear|cdist|euclid|cholesky|solve"), ("matmul",)),
 ]
 
-# Composites that do the same on every device, so rehearsing them predicts their outputs.
-REHEARSED = frozenset("clone _to_copy sum mean rsub repeat constant_pad_nd".split())
+# Composites that do the same on every device, so running them on placeholders predicts their outputs.
+SAME_ON_EVERY_DEVICE = frozenset("clone _to_copy sum mean rsub repeat constant_pad_nd".split())
 
 # The ops of ordinary training for which fake tensors give a CPU's own answers, as the sweep of
 # torch's samples shows. A first step on a CPU worker then has no need to wait.

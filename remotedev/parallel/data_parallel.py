@@ -11,7 +11,7 @@ from ..protocol.internals import tree_map
 from ..proxies.modules import RemoteModule
 from ..tensors import targets
 from ..wire.messages import SplitRandom
-from .direct import replicate, team_for
+from .direct import group_for, replicate
 from .replicas import Replicate
 
 _SHARED_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -43,7 +43,7 @@ class DataParallel(nn.Module):
         vars(self).update({name: vars(module)[name] for name in _SHARED_TABLES})
         vars(self).update(module=module, devices=placed, direct=direct, training=module.training)
         if direct:
-            team_for(placed)  # Workers that cannot meet should say so here.
+            group_for(placed)  # Workers that cannot meet should say so here.
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         count = self._shard_count((args, kwargs))

@@ -17,7 +17,7 @@ from .replicas import buckets, packed, unpacked
 _TIMEOUT = 1800.0
 
 
-class Team:
+class ReplicaGroup:
     """Each worker's first device is in the group, and serves its others with no port."""
 
     def __init__(self, members: Sequence[Target]) -> None:
@@ -27,23 +27,23 @@ class Team:
         ranks = dict(enumerate(leaders.values()))
         for target in list(ranks.values())[1:]:  # So that an error is raised once for them all.
             members[0].session.introduce(target.session)
-        seats = forming.form(ranks, lambda said: said, _TIMEOUT) if len(ranks) > 1 else {}
-        self._seats = {seat.target.local: seat for seat in seats.values()}
+        joined = forming.form(ranks, lambda said: said, _TIMEOUT) if len(ranks) > 1 else {}
+        self._members = {member.target.local: member for member in joined.values()}
 
     def _run(self, name: str, ends: dict[torch.device, tuple[Any, Any]], **details: Any) -> None:
         def submit_all() -> None:
             with peer_copies.order:
-                commands = [s.command(name, *ends[d], **details) for d, s in self._seats.items()]
-                for seat, command in zip(self._seats.values(), commands, strict=True):
-                    seat.target.session.submit(command)
+                commands = [s.command(name, *ends[d], **details) for d, s in self._members.items()]
+                for member, command in zip(self._members.values(), commands, strict=True):
+                    member.target.session.submit(command)
 
         uninterrupted(submit_all)
-        for seat in self._seats.values():
-            seat.target.session.flush()
+        for member in self._members.values():
+            member.target.session.flush()
 
     def broadcast(self, flat: Tensor) -> list[Tensor]:
         """A copy for each device but the first."""
-        copies = {d: torch.empty_like(flat, device=d) for d in list(self._seats)[1:]}
+        copies = {d: torch.empty_like(flat, device=d) for d in list(self._members)[1:]}
         ends = {flat.device: (flat, None)} | {d: (None, copy) for d, copy in copies.items()}
         self._run("broadcast", ends, root=0, is_fresh=True)
         pairs = list(zip(self.devices, self._leader_of, strict=True))[1:]
@@ -62,26 +62,26 @@ class Team:
         return sums[home]
 
 
-_team_of = functools.lru_cache(maxsize=8)(Team)
+_group_of = functools.lru_cache(maxsize=8)(ReplicaGroup)
 
 
-def team_for(devices: Sequence[torch.device]) -> Team:
+def group_for(devices: Sequence[torch.device]) -> ReplicaGroup:
     """A worker that was started again makes a new one."""
-    return _team_of(tuple(map(targets.resolve, devices)))
+    return _group_of(tuple(map(targets.resolve, devices)))
 
 
 class _Replicate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, team: Team, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.team, ctx.count = team, len(tensors)
+    def forward(ctx: Any, group: ReplicaGroup, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group, ctx.count = group, len(tensors)
         ctx.set_materialize_grads(False)
         replicas = [
             [x if x.layout is torch.strided else x.to(device) for x in tensors]
-            for device in team.devices[1:]
+            for device in group.devices[1:]
         ]
         for bucket in buckets(tensors):
             chosen = [tensors[index] for index in bucket]
-            for replica, flat in zip(replicas, team.broadcast(packed(chosen)), strict=True):
+            for replica, flat in zip(replicas, group.broadcast(packed(chosen)), strict=True):
                 for index, copy in zip(bucket, unpacked(flat, chosen), strict=True):
                     replica[index] = copy.detach()
         pairs = [pair for replica in replicas for pair in zip(replica, tensors, strict=True)]
@@ -91,30 +91,30 @@ class _Replicate(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        team, columns = ctx.team, [gradients[index :: ctx.count] for index in range(ctx.count)]
+        group, columns = ctx.group, [gradients[index :: ctx.count] for index in range(ctx.count)]
         samples = [next((g for g in column if g is not None), None) for column in columns]
         totals = [
             None  # No replica used it, or it is dense and comes below.
             if sample is None or sample.layout is torch.strided
             else functools.reduce(
-                torch.add, [g.to(team.devices[0]) for g in column if g is not None]
+                torch.add, [g.to(group.devices[0]) for g in column if g is not None]
             )
             for sample, column in zip(samples, columns, strict=True)
         ]
         for bucket in buckets(samples):
             like: Any = [samples[index] for index in bucket]
             flats = []
-            for number, device in enumerate(team.devices[1:]):
+            for number, device in enumerate(group.devices[1:]):
                 own = zip((columns[index][number] for index in bucket), like, strict=True)
                 flats.append(
                     packed([torch.zeros_like(x, device=device) if g is None else g for g, x in own])
                 )
-            for index, total in zip(bucket, unpacked(team.total(flats), like), strict=True):
+            for index, total in zip(bucket, unpacked(group.total(flats), like), strict=True):
                 totals[index] = total
         return None, *totals
 
 
 def replicate(devices: Sequence[torch.device], tensors: Sequence[Tensor]) -> list[Any]:
     """The tensors on each device but the first."""
-    copies = _Replicate.apply(team_for(devices), *tensors)  # type: ignore[no-untyped-call]
+    copies = _Replicate.apply(group_for(devices), *tensors)  # type: ignore[no-untyped-call]
     return [copies[start : start + len(tensors)] for start in range(0, len(copies), len(tensors))]

@@ -63,7 +63,7 @@ class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
         finally:
             internals.set_multithreading(threaded)
         for session in sessions:  # An optimizer takes long to its first op.
-            session.hurry()
+            session.try_flush()
         return result
 
 

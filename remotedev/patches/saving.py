@@ -14,7 +14,7 @@ from ..native.base import TYPE
 from ..protocol.tensors import HANDLE_MASK
 from ..session.handles import live
 from ..session.interrupts import uninterrupted
-from ..tensors.storage import bytes_layout, tensor_over
+from ..tensors.storage import bytes_meta, tensor_over
 from ..transfer import progress, transfers
 
 
@@ -27,7 +27,7 @@ _thread = _ThreadState()
 
 def _bytes_of(storage: Any) -> torch.Tensor:
     target = live[storage.data_ptr() & HANDLE_MASK].owner
-    return tensor_over(target, storage, 0, bytes_layout(storage.nbytes()))
+    return tensor_over(target, storage, 0, bytes_meta(storage.nbytes()))
 
 
 def storage_to_cpu(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -260,7 +260,7 @@ PATCHES = [
     Patch(
         "safetensors:safe_open",
         "it has a list of device types",
-        safetensors.teach_safe_open,
+        safetensors.accept_remote_devices,
     ),
     _ForRemote(
         "transformers.pipelines.base:Pipeline.__init__",

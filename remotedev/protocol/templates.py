@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .tensors import Layout
+from .tensors import TensorMeta
 
 
 class Slot(IntEnum):
@@ -13,10 +13,10 @@ class Slot(IntEnum):
 
     CONSTANT = 0  # detail: the value
     VALUE = 1  # the call's next value
-    TENSOR = 2  # detail: a Layout; the next value is an address
+    TENSOR = 2  # detail: a TensorMeta; the next value is an address
     HOST_TENSOR = 3  # detail: (dtype, shape); the next value is the bytes of a CPU tensor
     LIST = 4  # detail: slots
-    PARTS = 5  # detail: (Form, slots); a sparse or nested tensor
+    PARTS = 5  # detail: (SparseSpec, slots); a sparse or nested tensor
     OBJECT = 6  # the next value is the handle of something that is not a tensor
 
 
@@ -28,5 +28,5 @@ class Template(NamedTuple):
     written: list[int | str]  # The positions or names of the arguments that it changes.
     overwrites: bool  # Whether it ignores what they held.
     autocast: torch.dtype | None  # For the ops that its kernel calls.
-    # (position among the flattened results, layout, opaque). None: describe them in a reply.
-    outputs: list[tuple[int, Layout, bool]] | None
+    # (position among the flattened results, meta, opaque). None: describe them in a reply.
+    outputs: list[tuple[int, TensorMeta, bool]] | None

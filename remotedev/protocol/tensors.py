@@ -19,7 +19,7 @@ CHUNK_BYTES = 2 << 20
 _ANY_SIZE = ctypes.c_char * HANDLE_STEP  # ctypes would make a new type for each length.
 
 # dtype, shape, strides, and the lazy conjugate and negative bits.
-Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool, bool]
+TensorMeta = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool, bool]
 
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 TORCH_LAYOUTS = {str(v): v for v in vars(torch).values() if isinstance(v, torch.layout)}
@@ -34,13 +34,13 @@ class GradRole(IntEnum):
     INTERIOR = 2
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
     return tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
-def extent(layout: Layout) -> int:
+def extent(meta: TensorMeta) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    dtype, shape, strides = layout[:3]
+    dtype, shape, strides = meta[:3]
     if 0 in shape:
         return 0
     return (1 + sum(map(operator.mul, shape, strides)) - sum(strides)) * dtype.itemsize
@@ -70,21 +70,21 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda dim: (-strides[dim], shape[dim] == 1))
 
 
-def packed(layout: Layout) -> Layout:
+def packed(meta: TensorMeta) -> TensorMeta:
     """The layout of a fresh copy: no gaps, no overlap and no lazy bits."""
-    dtype, shape, strides = layout[:3]
+    dtype, shape, strides = meta[:3]
     if not is_dense(shape, strides):
         strides = dense_strides(shape, None if 0 in strides else memory_order(shape, strides))
     return dtype, shape, strides, False, False
 
 
-def without_overlap(layout: Layout) -> Layout:
+def without_overlap(meta: TensorMeta) -> TensorMeta:
     """A layout that can be written to, with no lazy bits. It may have gaps."""
-    dtype, shape, strides = layout[:3]
+    dtype, shape, strides = meta[:3]
     span = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride < span:
-            return packed(layout)
+            return packed(meta)
         span += stride * (size - 1)
     return dtype, shape, strides, False, False
 
@@ -147,7 +147,7 @@ def to_bytes(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bytearra
     return data
 
 
-class Form(NamedTuple):
+class SparseSpec(NamedTuple):
     """What makes dense parts into a sparse or nested tensor."""
 
     kind: str  # The name of a torch layout, or "nested".
@@ -168,15 +168,15 @@ def has_parts(tensor: torch.Tensor) -> bool:
     return tensor.layout is not torch.strided or tensor.is_nested
 
 
-def disassemble(tensor: torch.Tensor) -> tuple[Form, list[torch.Tensor]]:
+def disassemble(tensor: torch.Tensor) -> tuple[SparseSpec, list[torch.Tensor]]:
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_nested and tensor.layout is torch.strided:
         tables = tuple(_frozen(table(tensor).tolist()) for table in internals.nested_tables)
-        return Form("nested", (), tables), [tensor.values()]
+        return SparseSpec("nested", (), tables), [tensor.values()]
     kind, shape = str(tensor.layout), tuple(tensor.shape)
     if tensor.layout is torch.sparse_coo:
         parts = [internals.coo_indices(tensor), internals.coo_values(tensor)]
-        return Form(kind, shape, tensor.is_coalesced()), parts
+        return SparseSpec(kind, shape, tensor.is_coalesced()), parts
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
@@ -185,7 +185,7 @@ def disassemble(tensor: torch.Tensor) -> tuple[Form, list[torch.Tensor]]:
         raise NotImplementedError(
             f"remote devices do not support the {kind} layout. Convert the tensor to a dense one."
         )
-    return Form(kind, shape, None), parts
+    return SparseSpec(kind, shape, None), parts
 
 
 def assemble(form: Sequence[Any], parts: list[torch.Tensor]) -> torch.Tensor:

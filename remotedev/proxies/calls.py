@@ -140,7 +140,7 @@ class CallReply(Reply):
         self._cut_off: list[Tensor] = []
         self._edits: Edits | None = None
         self._streams: dict[str, Any] = {}
-        self._recording: remote_autograd.Recording | None = None
+        self._remote_graph: remote_autograd.RemoteGraph | None = None
         self.tags |= {
             "container": self._container,
             "module": lambda index, number: packer.mirrors[index].known_node(number),
@@ -149,7 +149,7 @@ class CallReply(Reply):
 
     def adopt(self, index: int, holder: object) -> int:
         """Have the worker keep one of the reply's objects until `holder` dies."""
-        handle = self.target.session.lease(holder)
+        handle = self.target.session.new_handle(holder)
         self.objects.append((index, handle))
         return handle
 
@@ -172,7 +172,7 @@ class CallReply(Reply):
             self._edits = Edits(self.packer, self, changes)
         if graph := self.message["graph"]:
             outputs = [self.decode(name) for name in graph["outputs"]]
-            self._recording = remote_autograd.Recording(
+            self._remote_graph = remote_autograd.RemoteGraph(
                 token=self.tensor(graph["token"]),
                 inputs=[self.inputs[index] for index in graph["inputs"]],
                 outputs=outputs,
@@ -187,8 +187,8 @@ class CallReply(Reply):
         written = [inputs[index] for index in message["written"]]
         if written:
             torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
-        if self._recording:
-            remote_autograd.attach(self._recording)
+        if self._remote_graph:
+            remote_autograd.attach(self._remote_graph)
         if self._cut_off:
             remote_autograd.cut_off(self._cut_off)
         changed = {*message["written"], *(index for index, _ in message["moved"])}

@@ -18,7 +18,7 @@ _FORWARDED_OPERATORS = """
 """.split()
 
 
-class _Far:
+class _Wrapped:
     """What the proxy wraps. Each of its operations is one call on the worker."""
 
     __slots__ = (
@@ -56,7 +56,7 @@ class _Far:
         return lambda *args, **kwargs: _call(self, "method", name, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _Far.__slots__:
+        if name in _Wrapped.__slots__:
             return object.__setattr__(self, name, value)
         _call(self, "setattr", name, value)
         self._far_methods.discard(name)
@@ -89,16 +89,16 @@ def _forward_operator(name: str) -> Callable[..., Any]:
 
 
 for _name in _FORWARDED_OPERATORS:
-    setattr(_Far, f"__{_name}__", _forward_operator(_name))
+    setattr(_Wrapped, f"__{_name}__", _forward_operator(_name))
 
 
-def _proxy_of(far: _Far) -> "RemoteObject":
+def _proxy_of(far: _Wrapped) -> "RemoteObject":
     """The user's own proxy if it is still there, so that a method returning self returns that."""
     proxy = far._far_proxy()
     return RemoteObject(far) if proxy is None else proxy
 
 
-def _call(far: _Far, function: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call(far: _Wrapped, function: str, /, *args: Any, **kwargs: Any) -> Any:
     packer = Packer(far._far_proxies, far._far_target, lambda _: None)
     return calls.call(packer, function, (_proxy_of(far), *args), kwargs)
 
@@ -132,7 +132,7 @@ class RemoteObject(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return id(self.__wrapped__)
 
     def __repr__(self) -> str:
-        far: _Far = self.__wrapped__
+        far: _Wrapped = self.__wrapped__
         return f"<RemoteObject {far._far_kind} on {far._far_target.session.name!r}>"
 
     def __copy__(self) -> Any:
@@ -149,7 +149,7 @@ class RemoteObject(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 def _copied(proxy: RemoteObject, how: Callable[[Any], Any]) -> Any:
-    far: _Far = proxy.__wrapped__
+    far: _Wrapped = proxy.__wrapped__
     return calls.run(far._far_proxies, far._far_target, how, (proxy,), {}, keep_result=True)
 
 
@@ -164,7 +164,7 @@ for _name in "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor"
 def from_reply(
     reply: calls.CallReply, index: int, kind: list[str], methods: list[str], held: list[int]
 ) -> Any:
-    far, packer = _Far(), reply.packer
+    far, packer = _Wrapped(), reply.packer
     far._far_target, far._far_kind, far._far_methods = reply.target, kind[1], set(methods)
     far._far_proxies, far._far_draws = packer.proxies, packer.draws and packer.follows_streams
     far._far_on_read = None
@@ -188,7 +188,7 @@ def on_read(proxy: RemoteObject, action: Callable[[str, Any], Any]) -> None:
 
 
 def attachment(proxy: RemoteObject, packer: Packer) -> tuple[Any, ...]:
-    far: _Far = proxy.__wrapped__
+    far: _Wrapped = proxy.__wrapped__
     packer.require(far._far_target.session, f"a remote {far._far_kind}")
     packer.companions += far._far_companions
     packer.draws |= far._far_draws

@@ -24,7 +24,7 @@ from ..native.choice import core
 from ..protocol.generators import GLOBAL_STREAMS, stream_of
 from ..protocol.internals import GRADIENT_HOOKS
 from ..protocol.pickling import REDUCERS
-from ..protocol.tensors import GradRole, disassemble, has_parts, is_wrapper, layout_of
+from ..protocol.tensors import GradRole, disassemble, has_parts, is_wrapper, meta_of
 from ..session import reports
 from ..session.handles import live
 from ..session.session import Session
@@ -76,7 +76,7 @@ class _Kept:
     """Bytes that the worker keeps for as long as this object lives."""
 
     def __init__(self, session: Session, data: bytes) -> None:
-        self.handle, self.size = session.lease(self), len(data)
+        self.handle, self.size = session.new_handle(self), len(data)
         session.submit(Keep(self.handle, data))
 
 
@@ -105,9 +105,9 @@ _sent: weakref.WeakKeyDictionary[Session, _Sent] = weakref.WeakKeyDictionary()
 
 def location_of(tensor: Tensor) -> tuple[Any, list[Any]]:
     if not has_parts(tensor):
-        return None, [(address_of(tensor), layout_of(tensor))]
+        return None, [(address_of(tensor), meta_of(tensor))]
     form, parts = disassemble(tensor)
-    return tuple(form), [(address_of(part), layout_of(part)) for part in parts]
+    return tuple(form), [(address_of(part), meta_of(part)) for part in parts]
 
 
 def role_of(tensor: Tensor) -> int:

@@ -9,7 +9,7 @@ from ..connecting.devices import target_of
 from ..errors import RemoteError
 from ..links.rpc import link as rpc
 from ..links.rpc.link import OnPeer, RpcLink
-from ..protocol.tensors import has_parts, layout_of
+from ..protocol.tensors import has_parts, meta_of
 from ..session.connection import next_route
 from ..session.interrupts import uninterrupted
 from ..session.session import Session
@@ -46,7 +46,7 @@ def to_rref(x: Tensor) -> Any:
 
     def start_both_halves() -> Any:
         rref = link.make_rref(collect, link.key, route, copy, x.shape, x.dtype, str(target.device))
-        session.submit(Send(copy, route, address_of(x), layout_of(x)))
+        session.submit(Send(copy, route, address_of(x), meta_of(x)))
         return rref
 
     rref = uninterrupted(start_both_halves)
@@ -71,7 +71,7 @@ def from_rref(rref: Any) -> Tensor:
 
     def start_both_halves() -> Any:
         supplied = link.call(supply, link.key, route, copy, session.route, rref)
-        session.submit(Receive(copy, route, address_of(tensor), layout_of(tensor), dtype, True))
+        session.submit(Receive(copy, route, address_of(tensor), meta_of(tensor), dtype, True))
         return supplied
 
     supplied = uninterrupted(start_both_halves)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..protocol.tensors import HANDLE_MASK, Layout, disassemble, has_parts, layout_of
+from ..protocol.tensors import HANDLE_MASK, TensorMeta, disassemble, has_parts, meta_of
 from ..session.handles import live
 from ..session.session import Session
 from ..tensors import sparse, storage
@@ -22,7 +22,7 @@ class Saved(NamedTuple):
 
     target: Target
     form: Any  # None for a dense one.
-    places: tuple[tuple[int, Layout], ...]
+    places: tuple[tuple[int, TensorMeta], ...]
 
     @property
     def handles(self) -> list[int]:
@@ -34,7 +34,7 @@ def saved(value: Any, session: Session) -> Any:
     if not isinstance(value, Tensor) or storage.session_of(value) is not session:
         return value
     form, parts = disassemble(value) if has_parts(value) else (None, [value])
-    places = tuple([(storage.address_of(part), layout_of(part)) for part in parts])
+    places = tuple([(storage.address_of(part), meta_of(part)) for part in parts])
     return Saved(live[places[0][0] & HANDLE_MASK].owner, form, places)
 
 
@@ -99,7 +99,7 @@ class Undo:
             parts = [self._tensor(value.target, *place) for place in value.places]
             return sparse.assembled(value.form, parts) if value.form else parts[0]
 
-    def _tensor(self, target: Target, address: int, layout: Layout) -> Tensor:
+    def _tensor(self, target: Target, address: int, meta: TensorMeta) -> Tensor:
         handle = address & HANDLE_MASK
         if handle not in self._storages:
             entry = live.get(handle)
@@ -109,8 +109,8 @@ class Undo:
                 self.session.submit(Restore(made[0], handle))
                 self.older[made[0]] = self.older[handle]
             self._storages[handle] = found
-        offset = (address - handle) // layout[0].itemsize
-        return storage.tensor_over(target, self._storages[handle], offset, layout)
+        offset = (address - handle) // meta[0].itemsize
+        return storage.tensor_over(target, self._storages[handle], offset, meta)
 
 
 def _slot(place: Any, key: Any) -> tuple[int, Any]:

@@ -78,7 +78,7 @@ class Graph:
         settings.follow_all()
         session.submit(Replay(self._ticket.handle))
         session.flush()
-        session.pace()
+        session.throttle()
 
     def reset(self) -> None:
         self._ticket, self._is_whole = None, False

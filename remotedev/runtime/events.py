@@ -28,7 +28,7 @@ def record_event(index: int, is_timed: bool) -> torch.Tensor:
     if internals.backward_pass() != -1 and not is_timed:  # Autograd's own, which nothing reads.
         return token_for(_Event(target, None))
     ticket = target.session.request(RecordEvent(str(target.device)))
-    target.session.pace()
+    target.session.throttle()
     return token_for(_Event(target, ticket))
 
 

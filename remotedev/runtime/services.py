@@ -39,7 +39,7 @@ microseconds_between = profiling.microseconds_between
 def new_generator(index: int) -> torch.Tensor:
     """A token: the worker keeps the generator under its storage's handle."""
     handles: list[int] = []
-    token = storage.blueprint_for(targets.resolve(index), storage.bytes_layout(0)).make(handles)
+    token = storage.factory_for(targets.resolve(index), storage.bytes_meta(0)).make(handles)
     set_random(index, handles[0], "seed", _DEFAULT_SEED)
     return token
 

@@ -56,7 +56,7 @@ class Channel:
                 self.bytes_sent += written
                 if rest := unwritten(outbox[0], written):
                     outbox[0] = rest
-                    if written and self.link.keeper:  # It takes a segment at a time.
+                    if written and self.link.daemon:  # It takes a segment at a time.
                         continue
                     return
                 outbox.popleft()

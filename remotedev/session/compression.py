@@ -12,7 +12,7 @@ _SMALLEST, _SAMPLE = 1 << 10, 1 << 13
 _BUFFERED = 6 << 20  # What pipes and ssh may take without having sent it.
 
 
-class Squeezer:
+class Compressor:
     def __init__(self) -> None:
         self.rate = float("inf")
         self.is_fast = True
@@ -34,7 +34,7 @@ class Squeezer:
                 break
         self.rate, self.is_fast, self.round_trip = rate, rate > _FAST, round_trip
 
-    def squeezed(self, data: Buffer) -> bytes | None:
+    def compressed(self, data: Buffer) -> bytes | None:
         if len(data) < _SMALLEST:
             return None
         first = max(0, len(data) - _SAMPLE) // 2

@@ -13,7 +13,7 @@ from ..protocol.tensors import HANDLE_STEP
 _HANDLES = range(1 << 57, 1 << 63, HANDLE_STEP)
 
 
-class Lease(weakref.ref[Any]):
+class HandleRef(weakref.ref[Any]):
     """Its callback is `queue.append`: C code, so it takes no lock and cannot swallow Ctrl-C."""
 
     __slots__ = ("handle", "owner")
@@ -22,8 +22,8 @@ class Lease(weakref.ref[Any]):
     owner: Any
 
 
-class Tenancy:
-    """Stands for the leases that the compiled core keeps, and ends, by itself."""
+class NativeHandleRef:
+    """Stands for the references that the compiled core keeps, and ends, by itself."""
 
     __slots__ = ("owner",)
 
@@ -31,7 +31,7 @@ class Tenancy:
         self.owner = owner
 
 
-live: dict[int, Lease | Tenancy] = {}
+live: dict[int, HandleRef | NativeHandleRef] = {}
 
 
 def _require_room(_: None) -> int:
@@ -54,7 +54,7 @@ next_handle: Callable[[], int] = itertools.filterfalse(
 ).__next__
 
 
-def lease(holder: object, handle: int, owner: Any, release: Callable[[Any], None]) -> int:
-    entry = live[handle] = Lease(holder, release)
+def bind_handle(holder: object, handle: int, owner: Any, release: Callable[[Any], None]) -> int:
+    entry = live[handle] = HandleRef(holder, release)
     entry.handle, entry.owner = handle, owner
     return handle

@@ -35,7 +35,7 @@ def start_worker(
             "name": connection.name,
             "route": connection.route,
             "threads": threads,
-            "keeper": link.keeper,
+            "daemon": link.daemon,
             "spin_seconds": link.worker_spin,
             "beat_seconds": min(1.0, heartbeat / 10),
         }

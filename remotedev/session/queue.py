@@ -13,9 +13,9 @@ from ..protocol.framing import encode
 from ..wire.frames import Buffer, Kind
 from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Message, Op, Request
 from . import waits
-from .compression import Squeezer
+from .compression import Compressor
 from .connection import POLL_SECONDS, Connection
-from .handles import Lease, live
+from .handles import HandleRef, live
 from .threads import MAIN, Threads, ThreadState
 
 INLINE_BYTES = 1 << 16
@@ -64,11 +64,11 @@ class Queue:
         self.items: list[Any] = []
         self.release = self.items.append  # C code, so no interrupt can come before it.
         self.sent_commands = self.sent_ops = 0
-        self.squeezer = Squeezer()
+        self.compressor = Compressor()
         self._connection, self._threads = connection, threads
         self._channel = connection.channel
         self._after_op = after_op
-        # An op spills the queue once it has this many items, or the clock has reached this.
+        # An op flushes the queue once it has this many items, or the clock has reached this.
         self.flush_at, self.flush_by = 1, 0.0
         # Batches start brief after a wait, so that the worker starts early, and then double.
         self._batch_seconds = self._channel.link.batch_seconds[0]
@@ -95,7 +95,7 @@ class Queue:
             self.append(command)
         if len(items) >= self.flush_at or perf_counter() >= self.flush_by:
             if type(command) is tuple:
-                self.spill()
+                self.flush_if_due()
             elif self._connection.ended:
                 self._discard()
 
@@ -108,7 +108,7 @@ class Queue:
             return
         self._flush_when_room(op, data)
         # On a slow link the time goes here, so here is where it should show.
-        allowed = _UPLOADS_AHEAD if self.squeezer.is_fast else 0
+        allowed = _UPLOADS_AHEAD if self.compressor.is_fast else 0
         if self._unwritten_uploads() > allowed:
             with waits.waiting("backpressure"):
                 while self._unwritten_uploads() > allowed:
@@ -122,7 +122,7 @@ class Queue:
             [len(frame) > 1 for frame in self._channel.outbox.copy()]
         )  # Others are one buffer.
 
-    def spill(self) -> None:
+    def flush_if_due(self) -> None:
         """Called when a batch is due, which is also how rare states get noticed."""
         self._check()
         if self._after_op:
@@ -143,7 +143,7 @@ class Queue:
         self._start_batch()
 
     def _start_batch(self) -> None:
-        stretch = 1 if self.squeezer.is_fast else _STRETCH_ON_SLOW_LINKS
+        stretch = 1 if self.compressor.is_fast else _STRETCH_ON_SLOW_LINKS
         self.flush_by = perf_counter() + stretch * self._batch_seconds
 
     def position(self) -> int:
@@ -177,7 +177,7 @@ class Queue:
         taken = self.items[:]
         del self.items[: len(taken)]
         for item in taken:
-            if type(item) is Lease:
+            if type(item) is HandleRef:
                 live.pop(item.handle, None)
 
     def _has_room(self) -> bool:
@@ -199,21 +199,21 @@ class Queue:
         if self._channel.outbox:
             self._wake.ring()
 
-    def hurry(self) -> None:
+    def try_flush(self) -> None:
         """The program will queue nothing for a while. This never waits or raises."""
-        is_worth_it = self.squeezer.is_fast and self._channel.link.sends_cheaply
+        is_worth_it = self.compressor.is_fast and self._channel.link.sends_cheaply
         if self.items and is_worth_it and self._has_room() and not self._connection.ended:
             self._channel.writing.run(self._send_batch, None, b"")
 
-    def _split(self, items: list[Any], leases: list[int]) -> list[_Run]:
-        """`leases` collects the handles of those that have ended."""
+    def _split(self, items: list[Any], released: list[int]) -> list[_Run]:
+        """`released` collects the handles of those that have ended."""
         main, runs = self._threads.main, []
         thread, ops, start = main, 0, 0
         for index, item in enumerate(items):
             if (kind := type(item)) is int:  # The compiled core's frees are ready as they are.
                 continue
-            if kind is Lease:
-                leases.append(item.handle)
+            if kind is HandleRef:
+                released.append(item.handle)
                 items[index] = item.handle
                 continue
             owner = main
@@ -231,15 +231,17 @@ class Queue:
         return [*runs, _Run(thread, items[start:], ops)]
 
     def _send_batch(self, last: Op | None, blob: Buffer) -> None:
-        batch, leases = self.items[:], list[int]()
+        batch, released = self.items[:], list[int]()
         taken = len(batch)
         if last:
             batch.append([self._threads.current(), last])
         if batch:
-            runs = self._split(batch, leases)
+            runs = self._split(batch, released)
             meta = pickle.dumps([(run.thread.number, run.commands) for run in runs], 5)
             frame = (
-                encode(_BATCH, meta, blob) if self.squeezer.is_fast else self._squeezed(meta, blob)
+                encode(_BATCH, meta, blob)
+                if self.compressor.is_fast
+                else self._compressed(meta, blob)
             )
             del self.items[:taken]
             self._channel.outbox.append(frame)
@@ -250,17 +252,17 @@ class Queue:
                 run.thread.sent_ops += run.ops
                 self.sent_ops += run.ops
         self._channel.write()
-        for handle in leases:
+        for handle in released:
             live.pop(handle, None)
 
-    def _squeezed(self, meta: bytes, blob: Buffer) -> list[Buffer]:
-        small_meta, small_blob = map(self.squeezer.squeezed, (meta, blob))
+    def _compressed(self, meta: bytes, blob: Buffer) -> list[Buffer]:
+        small_meta, small_blob = map(self.compressor.compressed, (meta, blob))
         if blob:
-            self.squeezer.note_sent(len(small_blob or blob))
+            self.compressor.note_sent(len(small_blob or blob))
         if not (small_meta or small_blob):
             return encode(Kind.BATCH, meta, blob)
         marks = bytes([bool(small_meta), bool(small_blob)])
-        return encode(Kind.SQUEEZED, marks + (small_meta or meta), small_blob or blob)
+        return encode(Kind.COMPRESSED, marks + (small_meta or meta), small_blob or blob)
 
     def _write_backlog(self) -> None:
         self._channel.link.wait_writable(POLL_SECONDS)

@@ -11,7 +11,7 @@ from ..doorbell import Doorbell
 from ..errors import RemoteError
 from ..links.base import Link
 from ..protocol.values import Decoder
-from ..transfer.pending_chunks import Loans
+from ..transfer.pending_chunks import PendingChunks
 from ..wire.calls import Call
 from ..wire.frames import BadFrame
 from ..wire.messages import (
@@ -27,7 +27,7 @@ from ..wire.messages import (
 )
 from . import advice, handshake, reports, waits
 from .connection import SPIN_SECONDS, Connection, Ticket
-from .handles import Lease, lease, live, next_handle
+from .handles import HandleRef, bind_handle, live, next_handle
 from .interrupts import uninterrupted
 from .queue import Queue
 from .threads import Threads, ThreadState
@@ -59,14 +59,14 @@ class Session:
         self._round_trips = 0
         self._threads = Threads(self._end_thread)
         self.thread = self._threads.current
-        wake, loans = Doorbell(), Loans(self, cache or "")
-        self.loans = None if cache is None else loans
+        wake, pending_chunks = Doorbell(), PendingChunks(self, cache or "")
+        self.pending_chunks = None if cache is None else pending_chunks
         self._connection = Connection(
             name,
             link,
             heartbeat,
             self._find_ticket,
-            find_entry=loans.find,
+            find_entry=pending_chunks.find,
             on_backlog=wake.ring,
             on_end=self._stop,
         )
@@ -78,17 +78,19 @@ class Session:
         self.check = self._connection.check  # Raises WorkerLost once it has ended.
         self.submit = self._queue.submit
         self.flush = self._queue.flush
-        self.hurry = self._queue.hurry
-        self.pace = self._queue.spill  # Waits if the worker is too far behind, as an op does.
+        self.try_flush = self._queue.try_flush
+        self.throttle = (
+            self._queue.flush_if_due
+        )  # Waits if the worker is too far behind, as an op does.
         self.position, self.ops = self._queue.position, self._queue.ops
-        self.release = self._queue.release  # The callback of this session's leases.
+        self.release = self._queue.release  # The callback of this session's `HandleRef`s.
         self.lane = self._queue, self._queue.items  # The compiled core's `submit`.
         self.facts = handshake.start_worker(self._connection, threads, timeout, heartbeat)
         self._connection.start_listening()
         self._queue.sender.start()
         try:
             if link.is_far:
-                self._queue.squeezer.measure(lambda padding: self.ask(Echo(padding)))
+                self._queue.compressor.measure(lambda padding: self.ask(Echo(padding)))
         except BaseException:
             self.close(f"worker {name!r} never got started")
             raise
@@ -96,9 +98,9 @@ class Session:
         channel = self._connection.channel
         self._round_trips = channel.messages = channel.bytes_sent = channel.bytes_received = 0
 
-    def lease(self, holder: object) -> int:
+    def new_handle(self, holder: object) -> int:
         """A handle that the worker frees when `holder` dies."""
-        return lease(holder, next_handle(), self, self.release)
+        return bind_handle(holder, next_handle(), self, self.release)
 
     def refuse_in_capture(self, what: str) -> None:
         if self.thread().is_capturing:
@@ -115,7 +117,7 @@ class Session:
         if thread.is_capturing and (isinstance(request, tuple) or not request.suits_capture):
             self.refuse_in_capture("waiting for a value, or for a shape that is not yet known,")
         ticket = Ticket(self._queue.position() if thread.journal else 0)
-        ticket.handle, ticket.thread = self.lease(ticket), thread
+        ticket.handle, ticket.thread = self.new_handle(ticket), thread
         if isinstance(request, tuple):
             self._queue.append((*request, ticket.handle))
         else:
@@ -125,7 +127,7 @@ class Session:
 
     def _find_ticket(self, handle: int) -> Ticket | None:
         entry = live.get(handle)
-        ticket = entry() if type(entry) is Lease and entry.owner is self else None
+        ticket = entry() if type(entry) is HandleRef and entry.owner is self else None
         return ticket if isinstance(ticket, Ticket) else None
 
     def wait(self, ticket: Ticket, *, counted: bool = True) -> Ticket:
@@ -157,7 +159,7 @@ class Session:
                 if not ticket.arrived:
                     self._connection.wait_until(lambda: ticket.arrived, ticket.signal, spin=0)
             self._queue.start_brief()
-            if counted and (delay := self._queue.squeezer.round_trip) > advice.NOTICEABLE_SECONDS:
+            if counted and (delay := self._queue.compressor.round_trip) > advice.NOTICEABLE_SECONDS:
                 advice.note_round_trip(min(delay, time.perf_counter() - start))
         except BaseException:
             if ticket.is_interruptible and not ticket.arrived:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..protocol.tensors import DTYPES, HANDLE_STEP, Layout, extent, has_parts
+from ..protocol.tensors import DTYPES, HANDLE_STEP, TensorMeta, extent, has_parts
 from ..protocol.values import Decoder
 from ..session.connection import Ticket
 from ..session.handles import live
@@ -56,8 +56,8 @@ class Reply(Decoder):
         if has_parts(tensor) or (tensor.dtype, tensor.device) != (to.dtype, to.device):
             tensor.data = to
         else:
-            layout = to.dtype, tuple(to.shape), to.stride(), False, False
-            storage.point_at(tensor, to.untyped_storage(), int(to.storage_offset()), layout)
+            meta = to.dtype, tuple(to.shape), to.stride(), False, False
+            storage.point_at(tensor, to.untyped_storage(), int(to.storage_offset()), meta)
 
     def tensor(self, index: int) -> torch.Tensor:
         if index not in self._tensors:
@@ -75,25 +75,25 @@ class Reply(Decoder):
 
     def _dense(self, index: int, offset: int, dtype: str, *geometry: Any) -> torch.Tensor:
         shape, strides, conj, neg = geometry
-        layout: Layout = DTYPES[dtype], tuple(shape), tuple(strides), bool(conj), bool(neg)
+        meta: TensorMeta = DTYPES[dtype], tuple(shape), tuple(strides), bool(conj), bool(neg)
         handle, nbytes, device = self.message["storages"][index]
-        end = offset * layout[0].itemsize + extent(layout)
+        end = offset * meta[0].itemsize + extent(meta)
         numbers = offset, nbytes, *shape, *strides
         if any(type(n) is not int or n < 0 for n in numbers) or nbytes >= HANDLE_STEP:
             raise BadFrame("a reply describes an impossible tensor")
-        if extent(layout) and end > nbytes:
+        if extent(meta) and end > nbytes:
             raise BadFrame("a reply describes a tensor that overruns its storage")
         if index in self._storages or handle or offset or device != self._device:
             self.is_all_new_and_dense = False
         if index not in self._storages:
             if not (handle or offset or conj or neg) and end == nbytes and device == self._device:
                 handles: list[int] = []  # The common case, and much the quickest.
-                tensor = storage.blueprint_for(self.target, layout).make(handles)
+                tensor = storage.factory_for(self.target, meta).make(handles)
                 self._new_storages.append((index, handles[0]))
                 self._storages[index] = self.target, tensor.untyped_storage()
                 return tensor
             self._storages[index] = self._storage(index, handle, nbytes, device)
-        return storage.tensor_over(*self._storages[index], offset, layout)
+        return storage.tensor_over(*self._storages[index], offset, meta)
 
     def _storage(self, index: int, handle: int | None, nbytes: int, device: str) -> Any:
         session = self.target.session

@@ -12,43 +12,43 @@ from ..protocol.internals import aten
 from ..protocol.tensors import (
     HANDLE_MASK,
     HANDLE_STEP,
-    Layout,
+    TensorMeta,
     dense_parts,
     extent,
     is_wrapper,
     set_lazy_bits,
 )
-from ..session.handles import Lease, Tenancy, live, next_handle
+from ..session.handles import HandleRef, NativeHandleRef, live, next_handle
 from ..session.session import Session
 from .targets import Target
 
 
-class Blueprint:
+class TensorFactory:
     """Makes tensors of one layout on one device, each with a storage of its own."""
 
-    __slots__ = ("at", "layout", "target")
+    __slots__ = ("at", "meta", "target")
 
-    def __init__(self, target: Target, layout: Layout) -> None:
-        if extent(layout) >= HANDLE_STEP:
+    def __init__(self, target: Target, meta: TensorMeta) -> None:
+        if extent(meta) >= HANDLE_STEP:
             raise torch.OutOfMemoryError(
-                f"{target} is out of memory: tried to allocate {extent(layout):,} bytes, "
+                f"{target} is out of memory: tried to allocate {extent(meta):,} bytes, "
                 "and a remote tensor must be under 1 TiB"
             )
-        self.target, self.layout = target, layout
-        self.at = core().maker(target.index, layout)
+        self.target, self.meta = target, meta
+        self.at = core().maker(target.index, meta)
 
     def make(self, handles: list[Any]) -> torch.Tensor:
         """A tensor with a new handle, which is appended to `handles`."""
         handle, target = next_handle(), self.target
         tensor = self.at(handle)
-        entry = Lease(tensor.untyped_storage(), target.release)
+        entry = HandleRef(tensor.untyped_storage(), target.release)
         entry.handle, entry.owner = handle, target
         live[handle] = entry
         handles.append(handle)
         return tensor
 
 
-blueprint_for = functools.lru_cache(maxsize=1024)(Blueprint)
+factory_for = functools.lru_cache(maxsize=1024)(TensorFactory)
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -75,19 +75,19 @@ def session_of(tensor: torch.Tensor) -> Session | None:
     return entry.owner.session if entry else None
 
 
-def storage_at(handle: int, entry: Lease | Tenancy) -> Any:
+def storage_at(handle: int, entry: HandleRef | NativeHandleRef) -> Any:
     """None once it has died."""
-    if isinstance(entry, Lease):
+    if isinstance(entry, HandleRef):
         return entry()
     return (native := compiled()) and native.storage_at(handle)
 
 
-def bytes_layout(nbytes: int) -> Layout:
+def bytes_meta(nbytes: int) -> TensorMeta:
     return torch.uint8, (nbytes,), (1,), False, False
 
 
 def new_storage(target: Target, nbytes: int, handles: list[int]) -> Any:
-    return blueprint_for(target, bytes_layout(nbytes)).make(handles).untyped_storage()
+    return factory_for(target, bytes_meta(nbytes)).make(handles).untyped_storage()
 
 
 def with_size(storage: Any, nbytes: int) -> Any:
@@ -97,17 +97,17 @@ def with_size(storage: Any, nbytes: int) -> Any:
     return storage
 
 
-def point_at(tensor: torch.Tensor, storage: Any, offset: int, layout: Layout) -> torch.Tensor:
+def point_at(tensor: torch.Tensor, storage: Any, offset: int, meta: TensorMeta) -> torch.Tensor:
     """Change a tensor's storage and shape, and tell nobody."""
     op = aten.set_.source_Storage_storage_offset
-    internals.call_kernel(op, internals.Key.CPU, tensor, storage, offset, *layout[1:3])
+    internals.call_kernel(op, internals.Key.CPU, tensor, storage, offset, *meta[1:3])
     return tensor
 
 
-def tensor_over(target: Target, storage: Any, offset: int, layout: Layout) -> torch.Tensor:
+def tensor_over(target: Target, storage: Any, offset: int, meta: TensorMeta) -> torch.Tensor:
     """A tensor that shares `storage` without being a view in autograd's eyes."""
-    blank = blueprint_for(target, (layout[0], (), (), False, False)).at(storage.data_ptr())
-    return set_lazy_bits(point_at(blank, storage, offset, layout), *layout[3:])
+    blank = factory_for(target, (meta[0], (), (), False, False)).at(storage.data_ptr())
+    return set_lazy_bits(point_at(blank, storage, offset, meta), *meta[3:])
 
 
 def handles_of(tensor: torch.Tensor) -> list[int]:

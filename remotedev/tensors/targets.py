@@ -42,10 +42,10 @@ class Target:
 
 
 class _ThreadState(threading.local):
-    rehearsal: Any = None  # Stands in for every device while an op's outputs are predicted.
+    meta_target: Any = None  # Stands in for every device while an op's outputs are predicted.
 
 
-class Lineup:
+class CudaDeviceMap:
     """Devices whose indices are promised before their workers are reached."""
 
     def devices(self) -> list[tuple[str, torch.device]]:
@@ -57,7 +57,7 @@ class Lineup:
 
 
 table: dict[int, Target] = {}
-lineup = Lineup()
+cuda_map = CudaDeviceMap()
 thread = _ThreadState()
 seeds: dict[int | None, int] = {}  # For devices that are yet to be opened. None stands for all.
 _lock = threading.RLock()
@@ -89,14 +89,14 @@ def known() -> list[Target]:
 
 
 def _unused_index(identity: tuple[str, torch.device]) -> int:
-    promised = lineup.devices()
+    promised = cuda_map.devices()
     if identity in promised:
         return promised.index(identity)
     for index in range(len(promised), MAX_DEVICES):
         if index not in table:
             return index
     entries = list(handles.live.values())
-    holding = {e.owner for e in entries if type(e) is not handles.Lease or e() is not None}
+    holding = {e.owner for e in entries if type(e) is not handles.HandleRef or e() is not None}
     for target in known()[len(promised) :]:
         if not (target.is_open or target.names or target in holding):
             return target.index
@@ -109,7 +109,7 @@ def _unused_index(identity: tuple[str, torch.device]) -> int:
 def count() -> int:
     """A script for CUDA may use every device, so it is not shown those that we opened for calls."""
     shown = [t.index + 1 for t in known() if t.was_named or not TYPE.is_cuda]
-    return max([len(lineup.devices()), *shown])
+    return max([len(cuda_map.devices()), *shown])
 
 
 def announce_devices() -> None:
@@ -128,8 +128,8 @@ def index_of(device: Any = None) -> int:
             raise ValueError(f"expected a {TYPE.name} device, but got {parsed}")
         device = parsed.index
     index: int = core().current_device() if device is None else device
-    if index not in table and not 0 <= index < len(lineup.devices()):
-        promised = enumerate(lineup.devices())
+    if index not in table and not 0 <= index < len(cuda_map.devices()):
+        promised = enumerate(cuda_map.devices())
         names = {i: f"cuda:{i} ({name}/{own})" for i, (name, own) in promised} | table
         listed = ", ".join(map(str, names.values())) or "none"
         remedy = "Check CUDA_VISIBLE_DEVICES" if TYPE.is_cuda else "See RemoteDevice"
@@ -142,7 +142,7 @@ def resolve(device: Any = None) -> Target:
         return table[device]
     index = index_of(device)
     if index not in table:
-        lineup.open(index)
+        cuda_map.open(index)
     return table[index]
 
 

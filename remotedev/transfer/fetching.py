@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..protocol.tensors import assemble, disassemble, has_parts, layout_of, packed
+from ..protocol.tensors import assemble, disassemble, has_parts, meta_of, packed
 from ..tensors.storage import session_of
 from . import transfers
 
@@ -38,7 +38,7 @@ def _start(tensor: Tensor, downloads: list[Callable[[], object]]) -> Tensor:
     if has_parts(tensor):
         form, parts = disassemble(tensor)
         return assemble(form, [_start(part, downloads) for part in parts])
-    dtype, shape, strides = packed(layout_of(tensor))[:3]
+    dtype, shape, strides = packed(meta_of(tensor))[:3]
     with torch.inference_mode(False):  # The collecting thread could not write to such a tensor.
         local = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     downloads.append(transfers.start_download(local, tensor))

@@ -6,7 +6,7 @@ import threading
 import torch
 from torch import Tensor
 
-from ..protocol.tensors import layout_of
+from ..protocol.tensors import meta_of
 from ..session.interrupts import uninterrupted
 from ..tensors.storage import address_of, owner_of
 from ..tensors.targets import Target
@@ -24,8 +24,8 @@ def copy(destination: Tensor, source: Tensor, *, fresh: bool, spreads_errors: bo
     receiver.check()
     sender.refuse_in_capture("a copy between workers")
     sender.introduce(receiver)
-    here = address_of(source), layout_of(source)
-    there = address_of(destination), layout_of(destination)
+    here = address_of(source), meta_of(source)
+    there = address_of(destination), meta_of(destination)
 
     def submit_both() -> None:
         with order:
@@ -39,8 +39,8 @@ def copy(destination: Tensor, source: Tensor, *, fresh: bool, spreads_errors: bo
     uninterrupted(submit_both)
     # The receiver may be idle, so this half should not sit in the queue.
     sender.flush()
-    sender.pace()
-    receiver.pace()
+    sender.throttle()
+    receiver.throttle()
 
 
 def spread_errors(workers: list[Target]) -> None:

@@ -12,11 +12,11 @@ from ..session.connection import Ticket
 from ..wire.frames import Buffer
 from ..wire.messages import LISTED_DIGITS, Echo, ListCache
 
-_BUNDLE_BYTES = 64 << 20
-_MOST_BUNDLES = 4
+_GROUP_BYTES = 64 << 20
+_MOST_GROUPS = 4
 
 
-class Loans:
+class PendingChunks:
     def __init__(self, session: Any, folder: str) -> None:
         self._session, self._folder = session, folder
         self._known: set[str] | None = None
@@ -37,9 +37,9 @@ class Loans:
             self._open[key] = data
             self._open_bytes += len(data)
             use()
-            if self._open_bytes >= _BUNDLE_BYTES:
-                self.close_bundle()
-            while len(self._closed) > _MOST_BUNDLES:
+            if self._open_bytes >= _GROUP_BYTES:
+                self.close_group()
+            while len(self._closed) > _MOST_GROUPS:
                 self._session.wait(self._closed[0][0])
                 self._closed.popleft()
             return True
@@ -48,17 +48,17 @@ class Loans:
         if self._known is not None:
             self._known.add(key[:LISTED_DIGITS])
 
-    def close_bundle(self) -> None:
+    def close_group(self) -> None:
         with self._lock:
-            if bundle := self._open:
+            if group := self._open:
                 ticket = self._session.request(Echo(b""))
-                ticket.on_arrival = bundle.clear
-                self._closed.append((ticket, bundle))
+                ticket.on_arrival = group.clear
+                self._closed.append((ticket, group))
                 self._open, self._open_bytes = {}, 0
             while self._closed and self._closed[0][0].arrived:
                 self._closed.popleft()
 
     def find(self, key: str) -> Buffer:
         """On the thread that reads the link, which must not wait for the lock."""
-        bundles = self._open, *(bundle for _, bundle in self._closed.copy())
-        return ChainMap(*bundles)[key]
+        groups = self._open, *(group for _, group in self._closed.copy())
+        return ChainMap(*groups)[key]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..protocol.tensors import layout_of
+from ..protocol.tensors import meta_of
 from ..session.connection import Ticket
 from ..session.session import Session
 from ..tensors.storage import address_of, owner_of
@@ -18,7 +18,7 @@ _MOST_TICKETS = 2048
 
 
 def _key(chunk: Tensor) -> Any:
-    return address_of(chunk), layout_of(chunk)
+    return address_of(chunk), meta_of(chunk)
 
 
 class _ReadAhead:

@@ -147,7 +147,7 @@ def start_download(destination: Tensor, source: Tensor) -> Callable[[], Tensor]:
         due = deque(
             (_request(remote), local) for remote, local in _paired_chunks(source, destination)
         )
-    session.pace()
+    session.throttle()
 
     def finish() -> Tensor:
         while due:

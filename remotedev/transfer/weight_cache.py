@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..ops.operators import Operator
 from ..ops.planning import Planner
-from ..protocol.tensors import has_parts, layout_of
+from ..protocol.tensors import has_parts, meta_of
 from ..tensors import targets
 from ..tensors.storage import owner_of, session_of, tensor_over
 from . import progress
@@ -107,8 +107,8 @@ def during(load: Load, action: Callable[[], T], total: Callable[[], Any] = lambd
         with contextlib.suppress(ValueError):  # Ctrl-C may have come first.
             _loads.remove(load)
         for session in targets.open_sessions():
-            if session.loans:
-                session.loans.close_bundle()
+            if session.pending_chunks:
+                session.pending_chunks.close_group()
 
 
 def _submit(planner: Planner, chunk: Tensor, dtype: Any, key: str, *blob: bytearray) -> None:
@@ -119,17 +119,17 @@ def _submit(planner: Planner, chunk: Tensor, dtype: Any, key: str, *blob: bytear
 def upload(chunk: Tensor, source: Tensor, dtype: Any, data: bytearray) -> bool:
     """False if the caller should send the bytes itself."""
     load = _current() if _loads and len(data) >= _LEAST_BYTES else None
-    if not (load and (loans := owner_of(chunk).session.loans)):
+    if not (load and (pending_chunks := owner_of(chunk).session.pending_chunks)):
         return False
     key = hashlib.sha256(data).hexdigest()
-    if loans.offer(key, data, lambda: _submit(_UPLOAD_FROM_DISK, chunk, dtype, key)):
+    if pending_chunks.offer(key, data, lambda: _submit(_UPLOAD_FROM_DISK, chunk, dtype, key)):
         return True
     if _memory_of(source) in load.gradients or not load.keeps:
-        place = chunk.storage_offset(), layout_of(chunk)
+        place = chunk.storage_offset(), meta_of(chunk)
         vars(chunk.untyped_storage()).setdefault("not_kept", {})[place] = dtype, key
         return False
     _submit(_UPLOAD_AND_KEEP, chunk, dtype, key, data)
-    loans.note_kept(key)
+    pending_chunks.note_kept(key)
     return True
 
 
@@ -138,9 +138,9 @@ def keep_loaded(load: Load, tensors: Iterable[Any]) -> None:
     for tensor in tensors:
         if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or has_parts(tensor):
             continue
-        if (session := session_of(tensor)) and session.loans and not session.ended:
+        if (session := session_of(tensor)) and session.pending_chunks and not session.ended:
             storage = tensor.untyped_storage()
             for place, (dtype, key) in vars(storage).pop("not_kept", {}).items():
                 if (_current() or load).keeps:
                     _submit(_KEEP, tensor_over(owner_of(tensor), storage, *place), dtype, key)
-                    session.loans.note_kept(key)
+                    session.pending_chunks.note_kept(key)

@@ -38,7 +38,7 @@ class Kind(IntEnum):
     EVENT = 3
     REPLY = 4
     PART = 5  # The leading bytes of a message too long for one frame.
-    SQUEEZED = 6  # A batch. Its meta starts with two bytes that say if meta and blob are in zlib.
+    COMPRESSED = 6  # A batch. Its meta starts with two bytes that say if meta and blob are in zlib.
 
 
 _PART = int(Kind.PART)  # Looking a member up takes as long as parsing a header.
@@ -97,7 +97,7 @@ def encode(
     return buffers + _one_frame(kind | _ENDS_PARTS, route, meta, blob, digest)
 
 
-def unsqueezed(frame: Frame) -> Frame:
+def decompressed(frame: Frame) -> Frame:
     meta, blob = frame.meta[2:], frame.blob
     return Frame(
         Kind.BATCH,

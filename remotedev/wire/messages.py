@@ -202,7 +202,7 @@ class Send(Command):
     copy: int
     peer: int
     address: int
-    layout: Any
+    meta: Any
     spreads_errors: bool = False  # Whether any late error of this thread fails the copy.
 
 
@@ -212,7 +212,7 @@ class Receive(Command):
     copy: int
     peer: int
     address: int
-    layout: Any
+    meta: Any
     dtype: Any  # The source's.
     fresh: bool  # Whether the destination was made for this copy, and holds nothing yet.
 
@@ -225,7 +225,7 @@ class Replay(Command):
 
 @dataclass
 class Collective(Command):
-    """Each place is (address, layout). The same place twice means that it works in place."""
+    """Each place is (address, meta). The same place twice means that it works in place."""
 
     is_op = True
     group: int
@@ -410,7 +410,7 @@ class DescribeHost(Request[dict[str, Any]]):
 
 @dataclass
 class OpenGroup(Request[dict[str, Any]]):
-    """Its ticket names the group. The reply says where its peers can knock."""
+    """Its ticket names the group. The reply says where its peers can connect."""
 
     ignores_errors = True
     is_local: bool

@@ -11,7 +11,7 @@ from collections import deque
 from .frames import BadFrame, Buffer, unwritten
 
 # A client's last bytes. Only they tell its death from its link's.
-FAREWELL = b"<remotedev farewell>"
+GOODBYE = b"<remotedev goodbye>"
 # From the far side, in place of the greeting, if no worker is waiting there.
 GONE = b"<remotedev gone>"
 

@@ -18,7 +18,7 @@ from ..wire.calls import Call, CallAhead
 from ..wire.frames import Frame
 from ..wire.importer import SourceImporter
 from .device import devices
-from .device.events import Clocks
+from .device.events import Events
 from .distributed import member
 from .distributed.collectives import Collectives
 from .failures import Effects, Failures
@@ -50,7 +50,7 @@ class Executor:
         self._captures: dict[int, Capture] = {}  # Those under way, by the client's thread.
         self._commands: Iterator[Any] = iter(())
         self._taken = 0  # How many commands there have been, those still in `_commands` included.
-        self._clocks = clocks = Clocks(store)
+        self._events = events = Events(store)
         calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
         cache = DiskCache(port.ask_for_entry)
@@ -78,14 +78,14 @@ class Executor:
             m.Acknowledge: failures.acknowledge,
             m.Restore: failures.restore,
             m.EndThread: self._end_thread,
-            m.MarkMoment: clocks.mark,
+            m.MarkMoment: events.mark,
             m.Send: copies.send,
             m.Receive: copies.receive,
             m.Synchronize: _plain(lambda _: own.synchronize()),
             m.Assess: _plain(lambda r: failures.assess(r.ids, r.in_full)),
-            m.RecordEvent: _plain(lambda r: (clocks.record_event(r), bool(failures.pending))),
-            m.QueryEvent: _plain(clocks.query_event),
-            m.ReadMarks: _plain(clocks.read_marks),
+            m.RecordEvent: _plain(lambda r: (events.record_event(r), bool(failures.pending))),
+            m.QueryEvent: _plain(events.query_event),
+            m.ReadMarks: _plain(events.read_marks),
             m.ListDevices: _plain(lambda _: devices.available()),
             m.QueryDevice: _plain(own.query),
             m.GetRandom: _plain(own.get_random),
@@ -113,7 +113,7 @@ class Executor:
     def run_next_batch(self) -> None:
         start = time.perf_counter()
         frame = self._port.next_batch()
-        self._clocks.idle_seconds += time.perf_counter() - start
+        self._events.idle_seconds += time.perf_counter() - start
         self._run_batch(frame)
 
     def _position(self) -> int:
@@ -284,7 +284,7 @@ class Executor:
     def _open_group(self, request: m.OpenGroup) -> dict[str, Any]:
         made = member.Member(request.is_local, request.heartbeat, self._port.give_up)
         self._store.table[request.ticket] = made
-        return made.mesh.door
+        return made.mesh.endpoint
 
     def _define(self, command: m.Define) -> None:
         try:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..protocol.tensors import Layout
+from ..protocol.tensors import TensorMeta
 from ..wire.messages import Acknowledge, Damage, ErrorReport, Event, Restore, Unraised, Warned
 from .store import Store
 
@@ -32,7 +32,7 @@ class Effects(NamedTuple):
     reads: list[int]
     writes: list[int]
     replaces: list[int]  # Written storages whose old values do not matter.
-    creates: list[tuple[int, Layout]]
+    creates: list[tuple[int, TensorMeta]]
     device: torch.device
 
 
@@ -115,9 +115,9 @@ class Failures:
 
     def skip(self, effects: Effects, cause: Failure) -> None:
         window = self.windows[self.thread]
-        for handle, layout in effects.creates:
+        for handle, meta in effects.creates:
             self._store.table.pop(handle, None)
-            self._store.reserved[handle] = layout, effects.device
+            self._store.reserved[handle] = meta, effects.device
             self.failed[handle] = cause
             window.made.add(handle)
         for handle in effects.writes:

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 from ..doorbell import Doorbell
 from ..protocol.exchange import Exchange
 from ..protocol.framing import encode, new_reader
-from ..wire.frames import BadFrame, Buffer, Frame, Kind, to_json, unsqueezed
+from ..wire.frames import BadFrame, Buffer, Frame, Kind, decompressed, to_json
 from ..wire.messages import (
     ErrorReport,
     Event,
@@ -138,8 +138,8 @@ class Port:
             for frame in self._reader.advance(self._source.read_into(self._reader.space())):
                 if frame.kind == _BATCH:
                     self._batches.append(frame)
-                elif frame.kind == Kind.SQUEEZED:
-                    self._batches.append(unsqueezed(frame))
+                elif frame.kind == Kind.COMPRESSED:
+                    self._batches.append(decompressed(frame))
                 else:
                     self._on_notice(parse(Notice, frame.meta), frame.blob)
         except (EOFError, OSError):

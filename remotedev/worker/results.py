@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..protocol import internals
-from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, is_wrapper, layout_of
+from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, is_wrapper, meta_of
 from ..protocol.values import Encoder, NotPlain, class_name
 from ..wire import messages
 from .runner import Runner, flattened
@@ -83,7 +83,7 @@ class Results(Encoder):
             handle = self._storages[parts[-1][0]][0]
             if is_parameter and handle and not has_parts(tensor):
                 address = handle + tensor.storage_offset() * tensor.itemsize
-                self._store.parameters[address, layout_of(tensor)] = tensor
+                self._store.parameters[address, meta_of(tensor)] = tensor
 
     def encode(self, value: Any) -> Any:
         try:

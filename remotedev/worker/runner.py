@@ -15,13 +15,13 @@ from ..protocol import internals
 from ..protocol.templates import Slot, Template
 from ..protocol.tensors import (
     HANDLE_MASK,
-    Layout,
+    TensorMeta,
     assemble,
     extent,
     from_bytes,
     has_parts,
     is_dense,
-    layout_of,
+    meta_of,
 )
 from ..wire.messages import Op
 from .failures import Effects
@@ -53,7 +53,9 @@ class Runner:
             self.function = partial(_autocasting, self.device.type, template.autocast, function)
         self.waits = template.outputs is None
         self.is_read = template.op in ("aten::_local_scalar_dense", "download")
-        self.tensors: list[tuple[int, Layout, bool]] = []  # Position in a command, and if written.
+        self.tensors: list[
+            tuple[int, TensorMeta, bool]
+        ] = []  # Position in a command, and if written.
         self.objects: list[int] = []  # Positions, too.
         self._store = store
         self._table = store.table
@@ -67,8 +69,8 @@ class Runner:
             if slot[0] != Slot.CONSTANT:
                 self._kwarg_getters.append((name, self._getter(slot, name in template.written)))
         self.outputs = [
-            (index, next(self._positions), interned(layout), opaque)
-            for index, layout, opaque in template.outputs or ()
+            (index, next(self._positions), interned(meta), opaque)
+            for index, meta, opaque in template.outputs or ()
         ]
         # An ATen op aliases the same way on every call, so one check clears it for good.
         self._may_alias = True
@@ -94,16 +96,16 @@ class Runner:
             return lambda command: table[command[position]]
         if kind == Slot.HOST_TENSOR:
             return lambda command: from_bytes(command[position], *detail)
-        layout, view = interned(detail), self._store.view
-        self.tensors.append((position, layout, written))
+        meta, view = interned(detail), self._store.view
+        self.tensors.append((position, meta, written))
         if self.is_read:
-            return lambda command: self._store.values(command[position], layout)
+            return lambda command: self._store.values(command[position], meta)
         if written and self.waits:  # The op may resize it, so it gets an object of its own.
-            return lambda command: view(command[position], layout).detach()
+            return lambda command: view(command[position], meta).detach()
 
         def tensor(command: Op) -> Any:
             entry = table.get(command[position])
-            return entry[1] if entry and entry[0] is layout else view(command[position], layout)
+            return entry[1] if entry and entry[0] is meta else view(command[position], meta)
 
         return tensor
 
@@ -137,17 +139,17 @@ class Runner:
         if self._may_alias:
             given = [args[index] for index, _ in self._arg_getters]
             self._separate(results, [given, list(kwargs.values())])
-        for index, position, layout, opaque in self.outputs:
+        for index, position, meta, opaque in self.outputs:
             tensor = results[index]
             if (
                 tensor is not None
-                and tensor.dtype is layout[0]
-                and tensor.shape == layout[1]
-                and tensor.stride() == layout[2]
+                and tensor.dtype is meta[0]
+                and tensor.shape == meta[1]
+                and tensor.stride() == meta[2]
             ):
-                self._table[command[position]] = layout, tensor
+                self._table[command[position]] = meta, tensor
             else:
-                self._table[command[position]] = _conform(tensor, layout, opaque)
+                self._table[command[position]] = _conform(tensor, meta, opaque)
 
     def _unroll(self, is_one_tensor: bool) -> None:
         """The checks that one call settles for good are behind it."""
@@ -193,15 +195,15 @@ class Runner:
 
     def effects(self, command: Op) -> Effects:
         reads, writes, replaces = [], [], []
-        for position, layout, written in self.tensors:
+        for position, meta, written in self.tensors:
             handle = command[position] & HANDLE_MASK
             if written:
                 writes.append(handle)
-            if written and self.template.overwrites and covers(self._store, handle, layout):
+            if written and self.template.overwrites and covers(self._store, handle, meta):
                 replaces.append(handle)
             else:
                 reads.append(handle)
-        creates = [(command[position], layout) for _, position, layout, _ in self.outputs]
+        creates = [(command[position], meta) for _, position, meta, _ in self.outputs]
         return Effects(reads, writes, replaces, creates, self.device)
 
 
@@ -212,7 +214,7 @@ class Unreadable(Runner):
         def fail() -> None:
             raise undecodable(error)
 
-        nothing: Layout = torch.uint8, (0,), (1,), False, False
+        nothing: TensorMeta = torch.uint8, (0,), (1,), False, False
         made = None if outputs is None else [(0, nothing, False)] * outputs
         super().__init__(Template("an op", "cpu", [], {}, [], False, None, made), fail, store)
         self.outputs = [(0, -1 - n, nothing, False) for n in range(outputs or 0)]
@@ -225,17 +227,17 @@ def undecodable(error: Exception) -> NotImplementedError:
     )
 
 
-def _conform(tensor: Any, layout: Layout, opaque: bool) -> tuple[Layout, Any]:
-    dtype, shape, strides = layout[:3]
+def _conform(tensor: Any, meta: TensorMeta, opaque: bool) -> tuple[TensorMeta, Any]:
+    dtype, shape, strides = meta[:3]
     if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
         if opaque:
-            return Opaque((layout, tensor))
+            return Opaque((meta, tensor))
         got = None if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
         raise RuntimeError(_mismatch(got, f"{dtype} {list(shape)}"))
     if all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
-        return layout, tensor.as_strided(shape, strides)
+        return meta, tensor.as_strided(shape, strides)
     copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
-    return layout, copy.copy_(tensor)
+    return meta, copy.copy_(tensor)
 
 
 def _mismatch(got: object, expected: str) -> str:
@@ -273,21 +275,21 @@ def _are_apart(outputs: list[Any], given: set[int]) -> bool:
 
 def _on_its_own(tensor: Tensor, taken: dict[int, list[range]]) -> Tensor:
     """`taken` holds, by storage, the bytes that other tensors have."""
-    storage, layout = tensor.untyped_storage(), layout_of(tensor)
+    storage, meta = tensor.untyped_storage(), meta_of(tensor)
     start = int(tensor.storage_offset()) * tensor.itemsize
-    span = range(start, start + extent(layout))
+    span = range(start, start + extent(meta))
     others = taken.setdefault(internals.storage_identity(storage), [])
-    if any(layout[3:]) or any(o.start < span.stop and span.start < o.stop for o in others):
+    if any(meta[3:]) or any(o.start < span.stop and span.start < o.stop for o in others):
         return tensor.clone()
     others.append(span)
     if not start and len(others) == 1:
         return tensor
     # Such as cuDNN's gradients, which lie side by side in one buffer.
-    return alias(storage[span.start : span.stop], 0, layout) if span else tensor.clone()
+    return alias(storage[span.start : span.stop], 0, meta) if span else tensor.clone()
 
 
-def covers(store: Store, handle: int, layout: Layout) -> bool:
-    dtype, shape, strides = layout[:3]
+def covers(store: Store, handle: int, meta: TensorMeta) -> bool:
+    dtype, shape, strides = meta[:3]
     return is_dense(shape, strides) and math.prod(shape) * dtype.itemsize == store.nbytes(handle)
 
 

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any, NoReturn
 
 from ..wire.messages import Unfit
-from .host.daemon import keep
+from .host.daemon import become_daemon
 from .host.output import Output
 from .host.supervisor import supervise
 
 
 def main(options: dict[str, Any]) -> NoReturn:
-    if options["keeper"]:
-        keep(options["keeper"], options["beat_seconds"])
+    if options["daemon"]:
+        become_daemon(options["daemon"], options["beat_seconds"])
     supervise(partial(_work, options), options["beat_seconds"])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..protocol import internals
-from ..protocol.tensors import HANDLE_MASK, Layout, extent, set_lazy_bits
+from ..protocol.tensors import HANDLE_MASK, TensorMeta, extent, set_lazy_bits
 
 _OPAQUE = (
     "this tensor is workspace that only its op's backward pass can read. "
@@ -17,48 +17,48 @@ _OPAQUE = (
 )
 
 
-class Opaque(tuple[Layout, Any]):
+class Opaque(tuple[TensorMeta, Any]):
     """A result that only a backward op reads, whose real shape the client could not know."""
 
 
 @lru_cache(maxsize=16384)
-def interned(layout: Layout) -> Layout:
-    """Equal layouts as one object, so that the hot path compares them by identity."""
-    return layout
+def interned(meta: TensorMeta) -> TensorMeta:
+    """Equal metadata as one object, so that the hot path compares them by identity."""
+    return meta
 
 
-def alias(storage: Any, offset: int, layout: Layout) -> torch.Tensor:
-    dtype, shape, strides, conj, neg = layout
+def alias(storage: Any, offset: int, meta: TensorMeta) -> torch.Tensor:
+    dtype, shape, strides, conj, neg = meta
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
     return set_lazy_bits(tensor.set_(storage, offset, shape, strides), conj, neg)
 
 
 class Store:
     def __init__(self) -> None:
-        # A storage's entry is (layout, tensor): the tensor that made it, and how the client
+        # A storage's entry is (meta, tensor): the tensor that made it, and how the client
         # sees that one, if it does.
         self.table: dict[Any, Any] = {}
-        # Storages that the client has but no op has made: (layout, device).
-        self.reserved: dict[int, tuple[Layout, torch.device]] = {}
+        # Storages that the client has but no op has made: (meta, device).
+        self.reserved: dict[int, tuple[TensorMeta, torch.device]] = {}
         # Storages that Python code on the worker has seen, and so may hand back.
         self._handles: dict[int, int] = {}
         self.exposed: dict[int, int] = {}
         self.parameters: weakref.WeakValueDictionary[Any, torch.Tensor]
         self.parameters = weakref.WeakValueDictionary()
 
-    def view(self, address: int, layout: Layout) -> torch.Tensor:
+    def view(self, address: int, meta: TensorMeta) -> torch.Tensor:
         """A new tensor object. It shares a version counter with the storage's other views."""
         handle = address & HANDLE_MASK
         entry = self.table.get(handle) or self._allocate(handle)
         base: torch.Tensor = entry[1]
         if type(entry) is Opaque:
-            if address == handle and entry[0] == layout:
+            if address == handle and entry[0] == meta:
                 return base
             raise NotImplementedError(_OPAQUE)
-        dtype, shape, strides, conj, neg = layout
+        dtype, shape, strides, conj, neg = meta
         offset = (address - handle) // dtype.itemsize
         if base.dtype is not dtype:
-            return alias(base.untyped_storage(), offset, layout)
+            return alias(base.untyped_storage(), offset, meta)
         view = base.as_strided(shape, strides, offset)
         return set_lazy_bits(view, conj, neg) if conj or neg else view
 
@@ -68,17 +68,17 @@ class Store:
     def _allocate(self, handle: int) -> tuple[None, torch.Tensor]:
         if handle not in self.reserved:
             raise RuntimeError("a tensor was used that an interrupted call never finished making")
-        layout, device = self.reserved[handle]
-        zeros = torch.zeros(extent(layout), dtype=torch.uint8, device=device)
-        entry = self.table[handle] = None, alias(zeros.untyped_storage(), 0, layout)
+        meta, device = self.reserved[handle]
+        zeros = torch.zeros(extent(meta), dtype=torch.uint8, device=device)
+        entry = self.table[handle] = None, alias(zeros.untyped_storage(), 0, meta)
         del self.reserved[handle]
         return entry
 
-    def values(self, address: int, layout: Layout) -> torch.Tensor:
+    def values(self, address: int, meta: TensorMeta) -> torch.Tensor:
         """A view for what needs it to be just as the client thinks, as a copy does."""
         if type(self.table.get(address & HANDLE_MASK)) is Opaque:
             raise NotImplementedError(_OPAQUE)
-        return self.view(address, layout)
+        return self.view(address, meta)
 
     def storages(self) -> set[int]:
         made = {handle for handle, entry in self.table.items() if isinstance(entry, tuple)}

@@ -13,9 +13,9 @@ from .store import Store, interned
 _OUTPUT = """
     x = {result}
     if x is not None and x.dtype is {dtype} and x.shape == {shape} and x.stride() == {strides}:
-        table[c[{position}]] = {layout}, x
+        table[c[{position}]] = {meta}, x
     else:
-        table[c[{position}]] = conform(x, {layout}, {opaque})"""
+        table[c[{position}]] = conform(x, {meta}, {opaque})"""
 
 
 class _Irregular(Exception):
@@ -49,7 +49,7 @@ def unrolled(
         if kind != Slot.TENSOR:
             raise _Irregular
         layout = named(interned(detail))
-        return f"(e[1] if (e := get({value})) and e[0] is {layout} else view({value}, {layout}))"
+        return f"(e[1] if (e := get({value})) and e[0] is {meta} else view({value}, {meta}))"
 
     try:
         words = [argument(*slot) for slot in template.args]
@@ -58,13 +58,13 @@ def unrolled(
         return None
     call = f"function({', '.join(words + [f'**{{{pair}}}' for pair in pairs])})"
     source = f"def run(c):\n    r = {call if is_one_tensor else f'flattened({call})'}"
-    for index, layout, opaque in template.outputs or ():
+    for index, meta, opaque in template.outputs or ():
         source += _OUTPUT.format(
             result="r" if is_one_tensor else f"r[{index:d}]",
             position=next(positions),
-            layout=named(interned(layout)),
+            meta=named(interned(meta)),
             opaque=bool(opaque),
-            **dict(zip(("dtype", "shape", "strides"), map(named, layout), strict=False)),
+            **dict(zip(("dtype", "shape", "strides"), map(named, meta), strict=False)),
         )
     exec(_compiled(source), names)
     return names.pop("run")  # type: ignore[no-any-return]

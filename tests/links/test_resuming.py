@@ -106,7 +106,7 @@ def behind(sshd, relay, **options):
 
 
 def socket_of(dev):
-    return Path(targets.resolve(dev).session.link.keeper["socket"])
+    return Path(targets.resolve(dev).session.link.daemon["socket"])
 
 
 def test_resets_in_the_middle_of_anything(sshd, relay, other, capsys):

@@ -69,7 +69,7 @@ def thread_state():
         torch._C._dispatch_tls_local_include_set().raw_repr(),
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
         torch.remote.current_device(),
-        targets.thread.rehearsal,
+        targets.thread.meta_target,
     )
 
 

@@ -218,8 +218,8 @@ class Call {
 
   static Ref target_at(int64_t address) {
     static PyObject* const owner = PyUnicode_InternFromString("owner");
-    PyObject* lease = PyDict_GetItem(shared.live, number(handle_in(address)).get());
-    return lease != nullptr ? checked(PyObject_GetAttr(lease, owner)) : Ref();
+    PyObject* ref = PyDict_GetItem(shared.live, number(handle_in(address)).get());
+    return ref != nullptr ? checked(PyObject_GetAttr(ref, owner)) : Ref();
   }
 
   bool exact_ = false;

@@ -115,20 +115,20 @@ void share(PyObject* objects) {
       item(0), item(1), item(2), item(3), item(4), item(5), PyLong_AsUnsignedLong(item(6))};
 }
 
-void front_with_plans(const char* name, bool exact) {
+void register_plan_fast_path(const char* name, bool exact) {
   using namespace remotedev;
   auto kernel = std::make_unique<PlannedKernel>(exact);
   register_kernel(name, dense_key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
 }
 
-void front_with_casts(const char* name) {
+void register_autocast_fast_path(const char* name) {
   using namespace remotedev;
   register_kernel(name, c10::DispatchKey::AutocastPrivateUse1,
                   torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>()));
 }
 
-void front_with_detours(const char* name, const char* full_name, const char* overload,
-                        bool for_autograd) {
+void register_redirect_fast_path(const char* name, const char* full_name, const char* overload,
+                                 bool for_autograd) {
   using namespace remotedev;
   const auto key =
       for_autograd ? c10::getAutogradKeyFromBackend(c10::toBackendComponent(dense_key)) : dense_key;
@@ -148,7 +148,7 @@ bool is_missing_plan(const char* name) {
 }
 
 // The plan is refused unless both sides have made the same command of the call.
-void teach_plan(const char* name, PyObject* command, PyObject* objects, uint64_t flags,
+void cache_plan(const char* name, PyObject* command, PyObject* objects, uint64_t flags,
                 const int64_t* steps, size_t count) {
   using namespace remotedev;
   constexpr int equal = 2;
@@ -163,7 +163,7 @@ void teach_plan(const char* name, PyObject* command, PyObject* objects, uint64_t
   }
 }
 
-bool teach_casts(const char* name, const c10::ScalarType* dtypes, size_t count) {
+bool cache_casts(const char* name, const c10::ScalarType* dtypes, size_t count) {
   using namespace remotedev;
   const auto* miss = Miss<Casts>::of(name);
   if (miss != nullptr) {
@@ -172,14 +172,14 @@ bool teach_casts(const char* name, const c10::ScalarType* dtypes, size_t count) 
   return miss != nullptr;
 }
 
-bool is_missing_detour(const char* name) {
-  return remotedev::Miss<remotedev::Detour>::of(name) != nullptr;
+bool is_missing_redirect(const char* name) {
+  return remotedev::Miss<remotedev::Redirect>::of(name) != nullptr;
 }
 
-void teach_detour(const char* name, const char* op, const char* overload, const double* words) {
+void cache_redirect(const char* name, const char* op, const char* overload, const double* words) {
   using namespace remotedev;
-  if (const auto* miss = Miss<Detour>::of(name)) {
-    miss->memo.add(miss->call->key, std::make_shared<Detour>(op, overload, words));
+  if (const auto* miss = Miss<Redirect>::of(name)) {
+    miss->memo.add(miss->call->key, std::make_shared<Redirect>(op, overload, words));
   }
 }
 
@@ -187,10 +187,10 @@ void forget_settings() { remotedev::settings.forget(); }
 
 bool notice_settings() { return remotedev::settings.notice(); }
 
-void start_rehearsing() { remotedev::is_rehearsing = true; }
+void start_predicting() { remotedev::is_predicting = true; }
 
 // Calls `job` with all of torch's state of this thread as a new thread has it, without gradients.
-PyObject* call_backstage(PyObject* job) {
+PyObject* call_with_blank_state(PyObject* job) {
   static const auto* blank = [] {
     at::ThreadLocalState* made = nullptr;
     std::thread([&made] { made = new at::ThreadLocalState; }).join();
@@ -198,9 +198,9 @@ PyObject* call_backstage(PyObject* job) {
     return made;
   }();
   const at::ThreadLocalStateGuard guard(*blank);
-  const bool was_rehearsing = std::exchange(remotedev::is_rehearsing, true);
+  const bool was_predicting = std::exchange(remotedev::is_predicting, true);
   PyObject* result = PyObject_CallFunctionObjArgs(job, nullptr);
-  remotedev::is_rehearsing = was_rehearsing;
+  remotedev::is_predicting = was_predicting;
   return result;
 }
 

@@ -15,7 +15,7 @@ constexpr auto kPythonDense = c10::DispatchKey::PrivateUse3;
 constexpr auto kPythonAutograd = c10::DispatchKey::AutogradPrivateUse3;
 constexpr auto kPythonAutocast = c10::DispatchKey::PrivateUse2;
 
-// The call that a Python kernel is serving on this thread, which it may teach an answer to.
+// The call that a Python kernel is serving on this thread, for which it may cache an answer.
 template <class Answer>
 struct Miss {
   static inline thread_local const Miss* current = nullptr;
@@ -47,7 +47,7 @@ struct Plan {
   std::vector<int64_t> steps;
 };
 
-inline thread_local bool is_rehearsing = false;
+inline thread_local bool is_predicting = false;
 
 class PlannedKernel final : public c10::OperatorKernel {
  public:
@@ -57,7 +57,7 @@ class PlannedKernel final : public c10::OperatorKernel {
     const Gil held;
     const auto given = torch::jit::last(*stack, op.schema().arguments().size());
     Call described;
-    const bool has_key = !is_rehearsing && described.describe(op.schema(), given, exact_);
+    const bool has_key = !is_predicting && described.describe(op.schema(), given, exact_);
     const auto plan = has_key ? plans_.find(described.key) : nullptr;
     if (plan == nullptr) {
       return Miss<Plan>{op, has_key ? &described : nullptr, plans_}.hand_to(kPythonDense, stack);
@@ -112,7 +112,7 @@ class PlannedKernel final : public c10::OperatorKernel {
 
   // As `Queue.submit`.
   static void submit(const Plan& plan, const Call& described) {
-    static PyObject* const spill = PyUnicode_InternFromString("spill");
+    static PyObject* const flush_if_due = PyUnicode_InternFromString("flush_if_due");
     static PyObject* const append = PyUnicode_InternFromString("append");
     const Ref command = described.command(plan.handle);
     PyObject* queue = plan.lane.queue.get();
@@ -122,7 +122,7 @@ class PlannedKernel final : public c10::OperatorKernel {
       call(checked(PyObject_GetAttr(queue, append)).get(), command.get());
     }
     if (is_due(plan.lane)) {
-      call(checked(PyObject_GetAttr(queue, spill)).get());
+      call(checked(PyObject_GetAttr(queue, flush_if_due)).get());
     }
     if ((plan.flags & kAlwaysAfter) != 0 ||
         ((plan.flags & kAfterIfNoted) != 0 && is_noted(described.values[0]))) {
@@ -142,7 +142,7 @@ class PlannedKernel final : public c10::OperatorKernel {
 
   static bool is_noted(const Ref& address) {
     const Ref handle = number(handle_in(PyLong_AsLongLong(address.get())));
-    return PyDict_GetItem(shared.noted_births, handle.get()) != nullptr;
+    return PyDict_GetItem(shared.new_tensors, handle.get()) != nullptr;
   }
 
   bool exact_;

@@ -78,7 +78,7 @@ class Ref {
 
 // What `CompiledCore.connect_fast_path` hands over, for good.
 struct Shared {
-  PyObject *errors, *live, *next_handle, *follow_settings, *noted_births, *clock;
+  PyObject *errors, *live, *next_handle, *follow_settings, *new_tensors, *clock;
   unsigned long main_thread;
 };
 inline Shared shared{};

@@ -9,15 +9,15 @@
 
 namespace remotedev {
 
-struct Detour {
-  // The numbers are those of `ops/detours.py`.
+struct Redirect {
+  // The numbers are those of `ops/redirects.py`.
   enum Word : uint8_t { kGiven, kDefault, kNone, kBool, kReal };
 
   std::optional<c10::OperatorHandle> op;                     // With none, torch's usual kernel.
   std::vector<std::variant<size_t, c10::IValue>> arguments;  // A position, or a constant.
 
   // `words` has a kind and a number for each argument.
-  Detour(const char* name, const char* overload, const double* words) {
+  Redirect(const char* name, const char* overload, const double* words) {
     if (*name == 0) {
       return;
     }
@@ -45,25 +45,26 @@ class ChoosingKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     const auto given = torch::jit::last(*stack, op.schema().arguments().size());
-    std::shared_ptr<const Detour> detour;
+    std::shared_ptr<const Redirect> redirect;
     {
       const Gil held;
       Call described;
-      const bool has_key = !is_rehearsing && describe(op, given, described);
-      detour = has_key ? detours_.find(described.key) : nullptr;
-      if (detour == nullptr) {
-        return Miss<Detour>{op, has_key ? &described : nullptr, detours_}.hand_to(python_, stack);
+      const bool has_key = !is_predicting && describe(op, given, described);
+      redirect = has_key ? redirects_.find(described.key) : nullptr;
+      if (redirect == nullptr) {
+        return Miss<Redirect>{op, has_key ? &described : nullptr, redirects_}.hand_to(python_,
+                                                                                      stack);
       }
     }
-    if (!detour->op) {
+    if (!redirect->op) {
       return usual_.callBoxed(op, keys, stack);
     }
     torch::jit::Stack inner;
-    inner.reserve(detour->arguments.size());
-    for (const auto& argument : detour->arguments) {
+    inner.reserve(redirect->arguments.size());
+    for (const auto& argument : redirect->arguments) {
       inner.push_back(argument.index() == 0 ? given[std::get<0>(argument)] : std::get<1>(argument));
     }
-    detour->op->callBoxed(inner);
+    redirect->op->callBoxed(inner);
     torch::jit::drop(*stack, given.size());
     stack->push_back(std::move(inner.front()));
   }
@@ -97,7 +98,7 @@ class ChoosingKernel final : public c10::OperatorKernel {
 
   c10::SafeKernelFunction usual_;
   c10::DispatchKey python_;
-  Memo<Detour> detours_;
+  Memo<Redirect> redirects_;
 };
 
 }  // namespace remotedev

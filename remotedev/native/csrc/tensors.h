@@ -32,7 +32,7 @@ inline at::TensorBase tensor_from(const int64_t* description, void* address, voi
 
 // Where a plan's commands and its tensors' frees go.
 struct Lane {
-  Ref queue, items, tenancy, target;
+  Ref queue, items, handle_ref, target;
 };
 
 struct Holding {
@@ -61,7 +61,7 @@ inline const Holding* holding_of(const c10::DataPtr& pointer) {
 
 inline at::Tensor new_tensor(const int64_t* description, const Lane& lane, const Ref& handle) {
   const int64_t address = PyLong_AsLongLong(handle.get());
-  PyDict_SetItem(shared.live, handle.get(), lane.tenancy.get());
+  PyDict_SetItem(shared.live, handle.get(), lane.handle_ref.get());
   auto* holding = new Holding{handle, lane.items, lane.target, address};
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it is never dereferenced.
   auto* pointer = reinterpret_cast<void*>(address);

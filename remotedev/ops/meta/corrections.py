@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...protocol.tensors import Layout, dense_strides, has_parts, is_dense, layout_of, memory_order
+from ...protocol.tensors import (
+    TensorMeta,
+    dense_strides,
+    has_parts,
+    is_dense,
+    memory_order,
+    meta_of,
+)
 from .prediction import Output, leaves_of, map_leaves
 
 _SMALL = 8  # Larger numbers are sizes rather than dimensions or modes.
@@ -23,17 +30,17 @@ class _Fix(NamedTuple):
 Correction = list[_Fix | None]  # For each result. None leaves it as predicted.
 
 
-def _form(layout: Layout) -> Hashable:
-    dtype, shape, strides = layout[:3]
+def _form(meta: TensorMeta) -> Hashable:
+    dtype, shape, strides = meta[:3]
     sizes = tuple(min(size, 2) for size in shape)
     return dtype, sizes, tuple(memory_order(shape, strides)), is_dense(shape, strides)
 
 
 def kind_of(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
-        return _form(layout_of(value)), value.is_cpu
+        return _form(meta_of(value)), value.is_cpu
     if isinstance(value, Output):
-        return _form(value.layout)
+        return _form(value.meta)
     if isinstance(value, (list, tuple)):
         return tuple(map(kind_of, value))
     if type(value) is int:
@@ -54,9 +61,9 @@ def learn(predicted: Any, actual: Any, opaque: Sequence[int]) -> Correction | No
             fixes.append(None)
         elif result is None:
             fixes.append(_Fix(None, []))
-        elif not isinstance(guess, Output) or has_parts(result) or guess.layout[1] != result.shape:
+        elif not isinstance(guess, Output) or has_parts(result) or guess.meta[1] != result.shape:
             return None
-        elif guess.layout[:3] == layout_of(result)[:3]:
+        elif guess.meta[:3] == meta_of(result)[:3]:
             fixes.append(None)
         else:
             order = memory_order(result.shape, result.stride())
@@ -72,7 +79,7 @@ def apply(correction: Correction, predicted: Any) -> Any:
     def fixed(guess: Any) -> Any:
         if (fix := next(fixes)) is None:
             return guess
-        shape = guess.layout[1]
+        shape = guess.meta[1]
         return fix.dtype and Output(
             (fix.dtype, shape, dense_strides(shape, fix.order), False, False)
         )

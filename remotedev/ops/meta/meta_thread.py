@@ -1,6 +1,6 @@
 """Runs predictions on a thread of their own.
 
-They switch on fake tensors and rehearsals, which are state of a thread. Here no signal handler
+They switch on fake tensors and placeholders, which are state of a thread. Here no signal handler
 can see that state or leave it behind, and the caller's modes, profiler and tracer have no part.
 """
 
@@ -21,7 +21,7 @@ from ...session.interrupts import uninterrupted
 T = TypeVar("T")
 
 
-class _Backstage:
+class _MetaThread:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], list[Any], Any]] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, daemon=True, name="remotedev-predict")
@@ -48,7 +48,7 @@ class _Backstage:
 
     def _work(self) -> None:
         if native := compiled():
-            native.start_rehearsing()
+            native.start_predicting()
         with torch.no_grad(), internals.NoTorchFunction():
             while True:
                 self._do_next()
@@ -68,16 +68,20 @@ class _Backstage:
             self.run(bool)
 
 
-_backstage = _Backstage()
-run = _backstage.run
-atexit.register(_backstage.finish)
-os.register_at_fork(after_in_child=_backstage.__init__)  # type: ignore[misc]
+_thread = _MetaThread()
+run = _thread.run
+atexit.register(_thread.finish)
+os.register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
 
 
 def run_brief(job: Callable[[], T]) -> T:
     """For a job that Ctrl-C can wait for. The compiled core spares it the change of thread."""
     native = compiled()
-    return uninterrupted(_without_collections, native.call_backstage, job) if native else run(job)
+    return (
+        uninterrupted(_without_collections, native.call_with_blank_state, job)
+        if native
+        else run(job)
+    )
 
 
 def _without_collections(job: Callable[..., T], *arguments: Any) -> T:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...protocol.tensors import Layout, dense_strides
+from ...protocol.tensors import TensorMeta, dense_strides
 from ..operators import Operator
 
 _dtypes: dict[Any, torch.dtype] = {}
@@ -38,13 +38,13 @@ def _kind_and_shape(operator: Operator, args: Sequence[Any]) -> tuple[Any, Any]:
     return tuple(kind), shape
 
 
-def recall(operator: Operator, args: Sequence[Any]) -> Layout | None:
+def recall(operator: Operator, args: Sequence[Any]) -> TensorMeta | None:
     kind, shape = _kind_and_shape(operator, args)
     dtype = _dtypes.get(kind)
     return None if dtype is None else (dtype, shape, dense_strides(shape), False, False)
 
 
-def remember(operator: Operator, args: Sequence[Any], layout: Layout) -> None:
+def remember(operator: Operator, args: Sequence[Any], meta: TensorMeta) -> None:
     kind, shape = _kind_and_shape(operator, args)
-    if kind and layout[1:] == (shape, dense_strides(shape), False, False):
-        _dtypes[kind] = layout[0]
+    if kind and meta[1:] == (shape, dense_strides(shape), False, False):
+        _dtypes[kind] = meta[0]

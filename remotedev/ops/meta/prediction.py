@@ -14,7 +14,7 @@ import torch
 
 from ... import internals
 from ...protocol.internals import tree_map
-from ...protocol.tensors import Layout, has_parts, layout_of, set_lazy_bits, tensors_in
+from ...protocol.tensors import TensorMeta, has_parts, meta_of, set_lazy_bits, tensors_in
 from ...tensors.targets import TYPE, Target
 from .. import tables
 from ..operators import Operator
@@ -30,7 +30,7 @@ class AskWorker(Exception):
 class Output:
     """Stands for a tensor among predicted results."""
 
-    layout: Layout
+    meta: TensorMeta
 
 
 def map_leaves(function: Callable[[Any], Any], results: Any) -> Any:
@@ -47,7 +47,7 @@ def leaves_of(results: Any) -> list[Any]:
 
 
 def outputs_of(results: Any) -> Any:
-    return map_leaves(lambda x: Output(layout_of(x)) if torch.is_tensor(x) else x, results)
+    return map_leaves(lambda x: Output(meta_of(x)) if torch.is_tensor(x) else x, results)
 
 
 def predict(
@@ -58,8 +58,8 @@ def predict(
     is_plain = operator.is_pointwise and not (
         kwargs or operator.autocast or any(map(has_parts, tensors))
     )
-    if is_plain and (layout := pointwise.recall(operator, args)):
-        return Output(layout), True
+    if is_plain and (meta := pointwise.recall(operator, args)):
+        return Output(meta), True
     if operator.always_waits or kwargs.get("layout") not in (None, torch.strided):
         raise AskWorker(learn=False)
     learn = operator.learnable and not _has_data_dependent_shape(operator, args, kwargs)
@@ -76,7 +76,7 @@ def predict(
     except Exception:
         raise AskWorker(learn=learn) from None
     if is_plain and not is_faked and type(result) is Output:
-        pointwise.remember(operator, args, result.layout)
+        pointwise.remember(operator, args, result.meta)
     if "backward" in operator.base and type(mask := args[-1]) is list and type(result) is tuple:
         if len(mask) == len(result) and all(type(wanted) is bool for wanted in mask):
             result = tuple(x if wanted else None for x, wanted in zip(result, mask, strict=True))
@@ -140,7 +140,7 @@ def _outputs(
     run = meta_thread.run if operator.is_large else meta_thread.run_brief  # A graph takes fakes.
     try:
         return run(lambda: outputs_of(_without_fakes(operator, target, args, kwargs))), False
-    except structured.Unrehearsable:
+    except structured.NotStructured:
         if _suits_meta(operator, args):
             with contextlib.suppress(Exception):  # Fake tensors have the last word.
                 return meta_thread.run(
@@ -172,7 +172,7 @@ def _without_fakes(
     if operator.is_factory and operator.base:
         unseeded = {"generator": None} if "generator" in kwargs else {}
         return operator.op(*args, **kwargs | unseeded | {"device": "meta", "pin_memory": False})
-    return structured.rehearse(operator, target, args, kwargs)
+    return structured.predict(operator, target, args, kwargs)
 
 
 def _suits_meta(operator: Operator, args: Sequence[Any]) -> bool:
@@ -188,7 +188,7 @@ def _suits_meta(operator: Operator, args: Sequence[Any]) -> bool:
 
 
 def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
-    dtype, shape, strides, conj, neg = layout_of(tensor)
+    dtype, shape, strides, conj, neg = meta_of(tensor)
     return set_lazy_bits(shape_rules.blank(shape, dtype, strides), conj, neg)
 
 
@@ -235,9 +235,9 @@ def with_fakes(
     with internals.quiet_fake_tensors():
         mode = _fake_mode()
         args, kwargs = tree_map(fake, (list(args), kwargs))
-        before = list(map(layout_of, fakes))
+        before = list(map(meta_of, fakes))
         with mode:
             result = function(*args, **kwargs)
-    if list(map(layout_of, fakes)) != before:
+    if list(map(meta_of, fakes)) != before:
         raise ValueError("the op resizes an argument, which only the worker can do")
     return result

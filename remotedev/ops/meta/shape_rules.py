@@ -1,4 +1,4 @@
-"""Output metadata for common ops that cannot be rehearsed and that fake tensors are slow at
+"""Output metadata for common ops that are not structured, and that fake tensors are slow at
 or get wrong.
 
 A rule covers only calls that are plainly valid, and returns None for the rest.

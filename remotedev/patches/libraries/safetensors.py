@@ -40,7 +40,7 @@ class _Moving:
         return _Moving(self._source.get_slice(name), self._device)
 
 
-def teach_safe_open(original: Any) -> Any:
+def accept_remote_devices(original: Any) -> Any:
     class Opening(type):
         def __call__(
             cls, filename: Any, framework: str, device: Any = "cpu", **options: Any

@@ -49,7 +49,7 @@ class _KeptState:
 
     def __init__(self, target: targets.Target) -> None:
         target.session.refuse_in_capture("saving a random state")
-        self._target, self._handle = target, target.session.lease(self)
+        self._target, self._handle = target, target.session.new_handle(self)
         self.submit(restores=False)
 
     def submit(self, *, restores: bool) -> None:

@@ -19,7 +19,7 @@ def _device_event(device: torch.device) -> Any:
     return event
 
 
-class Clocks:
+class Events:
     def __init__(self, store: Store) -> None:
         self.idle_seconds = 0.0  # Spent waiting for the client.
         self._table = store.table

@@ -44,7 +44,7 @@ class Mesh:
         self._token = secrets.token_hex(8)
         self._accepted: list[socket.socket] = []
         self._dialled: dict[socket.socket, int] = {}
-        self.door = {"port": self._listener.getsockname()[1], "token": self._token}
+        self.endpoint = {"port": self._listener.getsockname()[1], "token": self._token}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self) -> None:
@@ -73,8 +73,8 @@ class Mesh:
             return list(pool.map(lambda place: attempt(*place), places))
 
     def watch(self, on_loss: Callable[[], None]) -> None:
-        """Every peer has got through by now, so the door closes."""
-        self._close_door()
+        """Every peer has got through by now, so it stops listening."""
+        self._stop_listening()
         pause = max(1, int(self._heartbeat / 9))
         for line in self._dialled:  # The kernel answers these, however busy the peer is.
             line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -99,13 +99,13 @@ class Mesh:
                         self.lost[self._dialled[line]] = "it cannot be reached any more"
                 on_loss()
 
-    def _close_door(self) -> None:
+    def _stop_listening(self) -> None:
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
     def close(self, *, in_good_order: bool) -> None:
-        self._close_door()
+        self._stop_listening()
         while self._accepted:
             with contextlib.suppress(OSError), self._accepted.pop() as line:
                 line.send(_LEAVING * in_good_order)

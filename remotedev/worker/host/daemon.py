@@ -16,15 +16,15 @@ from typing import Any, NoReturn
 
 from ... import pipes
 from ...wire.frames import GREETING, BadFrame, Buffer, unwritten
-from ...wire.sequencing import FAREWELL, Stream
+from ...wire.sequencing import GOODBYE, Stream
 
 _space = memoryview(bytearray(1 << 18))  # `os.read` would map this much afresh for each call.
 _MOST_UNCONFIRMED = 16 << 20
 _MOST_ERROR_BYTES = 1 << 20
 
 
-def keep(options: dict[str, Any], beat_seconds: float) -> None:
-    """Returns in a child, whose standard streams lead to the keeper."""
+def become_daemon(options: dict[str, Any], beat_seconds: float) -> None:
+    """Returns in a child, whose standard streams lead to the daemon."""
     with contextlib.suppress(PermissionError):  # The end of a local launcher must not be ours.
         os.setsid()
     (source, to_worker), (from_worker, sink), (errors, error_sink) = os.pipe(), os.pipe(), os.pipe()
@@ -35,7 +35,7 @@ def keep(options: dict[str, Any], beat_seconds: float) -> None:
     for descriptor in source, sink, error_sink, *([to_worker, from_worker, errors] * (pid == 0)):
         os.close(descriptor)
     if pid:
-        _Keeper(options, beat_seconds, (to_worker, from_worker, errors)).serve(pid)
+        _Daemon(options, beat_seconds, (to_worker, from_worker, errors)).serve(pid)
 
 
 def _read(descriptor: int) -> bytes | None:
@@ -48,7 +48,7 @@ def _read(descriptor: int) -> bytes | None:
         return b""
 
 
-class _Keeper:
+class _Daemon:
     def __init__(self, options: dict[str, Any], beat_seconds: float, worker: Any) -> None:
         self._options, self._beat_seconds = options, beat_seconds
         self._to_worker, self._from_worker, self._worker_errors = worker
@@ -144,7 +144,7 @@ class _Keeper:
             return os.writev(descriptor, buffers)
         except BlockingIOError:
             return 0
-        except OSError:  # A dead client's farewell may still be on its way.
+        except OSError:  # A dead client's goodbye may still be on its way.
             self._broken.add(descriptor)
             return 0
 
@@ -192,12 +192,12 @@ class _Keeper:
 
     def _hear(self, data: bytes | None) -> None:
         if data == b"":
-            self._is_dismissed = self._tail.endswith(FAREWELL)
+            self._is_dismissed = self._tail.endswith(GOODBYE)
             if not self._is_dismissed:
                 self._detach()
         elif data:
-            self._tail = (self._tail + data[-len(FAREWELL) :])[-len(FAREWELL) :]
+            self._tail = (self._tail + data[-len(GOODBYE) :])[-len(GOODBYE) :]
             try:
                 self._inbound += self._stream.feed(memoryview(data))
-            except BadFrame:  # The farewell is no segment, and nothing else should be here.
+            except BadFrame:  # The goodbye is no segment, and nothing else should be here.
                 self._is_dismissed = True

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...protocol.tensors import HANDLE_MASK, HANDLE_STEP, Layout
+from ...protocol.tensors import HANDLE_MASK, HANDLE_STEP, TensorMeta
 from ...wire.messages import Op
 from ..failures import Effects
 from ..runner import Runner
@@ -31,7 +31,9 @@ class Capture:
         self._store, self._device, self._pool = store, device, pool
         self._steps: list[tuple[Runner, Op] | int] = []  # A number is a free.
         self._own: dict[int, int] = {}  # By the client's handle.
-        self._made: dict[int, Layout] = {}  # Likewise: what the client still has of those it made.
+        self._made: dict[
+            int, TensorMeta
+        ] = {}  # Likewise: what the client still has of those it made.
         self._outer: dict[int, Any] = {}  # Likewise: the entries that outlive a replay.
         self._written: set[int] = set()
         self._generators: list[torch.Generator] = []
@@ -58,10 +60,10 @@ class Capture:
             self._generators.append(generator := table[command[position]])
             values[position] = self._adopt(command[position])
             table[values[position]] = generator
-        for _, position, layout, _ in runner.outputs:
+        for _, position, meta, _ in runner.outputs:
             values[position] = self._adopt(command[position])
-            self._made[command[position]] = layout
-            self._store.reserved[command[position]] = layout, runner.device
+            self._made[command[position]] = meta
+            self._store.reserved[command[position]] = meta, runner.device
         self._steps.append((runner, tuple(values)))
 
     def free(self, handle: int) -> None:

@@ -10,7 +10,7 @@ from ...protocol.tensors import (
     CHUNK_BYTES,
     HANDLE_MASK,
     GradRole,
-    Layout,
+    TensorMeta,
     assemble,
     chunks,
     has_parts,
@@ -19,8 +19,8 @@ from ...protocol.tensors import (
 from ..results import placement
 from ..store import Store
 
-# (Form or None, [(address, layout), ...])
-Location = tuple[Any, list[tuple[int, Layout]]]
+# (SparseSpec or None, [(address, meta), ...])
+Location = tuple[Any, list[tuple[int, TensorMeta]]]
 
 
 def handles_in(location: Location) -> list[int]:

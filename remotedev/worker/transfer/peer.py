@@ -29,19 +29,19 @@ class Copies:
         self._fail = fail
 
     def send(self, command: Send) -> None:
-        copy, peer, address, layout = command.copy, command.peer, command.address, command.layout
+        copy, peer, address, meta = command.copy, command.peer, command.address, command.meta
         failure = self._failures.blame([address & HANDLE_MASK])
         if failure := failure or (self._failures.pending if command.spreads_errors else None):
             return self._exchange.refuse(copy, peer, failure.error)
         try:
-            self._exchange.send(copy, peer, self._store.values(address, layout))
+            self._exchange.send(copy, peer, self._store.values(address, meta))
         except Exception as error:
             self._exchange.refuse(copy, peer, self._fail(error, _OP, None))
 
     def receive(self, command: Receive) -> None:
-        address, layout, dtype = command.address, command.layout, command.dtype
+        address, meta, dtype = command.address, command.meta, command.dtype
         handle, cpu = address & HANDLE_MASK, torch.device("cpu")
-        if covers(self._store, handle, layout):
+        if covers(self._store, handle, meta):
             effects = Effects([], [handle], [handle], [], cpu)
         else:
             effects = Effects([handle], [handle], [], [], cpu)
@@ -52,7 +52,7 @@ class Copies:
             nonlocal good
             try:
                 if good and not targets:
-                    whole = self._store.view(address, layout)
+                    whole = self._store.view(address, meta)
                     targets.extend(chunks(whole, CHUNK_BYTES // dtype.itemsize))
                 if good:
                     copy_from_host(targets[number], piece)
@@ -61,7 +61,7 @@ class Copies:
                 self._fail(error, _OP, effects)
 
         try:
-            like = torch.empty(layout[1], dtype=dtype, device="meta")
+            like = torch.empty(meta[1], dtype=dtype, device="meta")
             self._exchange.receive(command.copy, command.peer, like, write)
         except CopyFailed as failed:
             good = False
