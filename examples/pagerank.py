@@ -1,4 +1,4 @@
-"""PageRank on a graph whose edges and ranks stay on the workers. Needs networkx and scipy.
+"""PageRank on a graph whose edges and ranks stay on the workers. Needs networkx, pandas, scipy.
 
 Each worker owns a range of nodes and the edges into them. Repeated edges add up.
 """
@@ -8,34 +8,29 @@ import math
 
 import devices
 import networkx
+import pandas
 import torch
 
 DAMPING = 0.85
-HEADING = ["source", "target", "weight"]
+COLUMNS = ["source", "target", "weight"]
 
 
 def read_edges(path):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        rows = csv.reader(file, strict=True)
-        try:
-            if next(rows, None) != HEADING:
-                raise ValueError("the first line must be source,target,weight")
-            edges = []
-            for source, target, weight in filter(None, rows):
-                if not (is_name(source) and is_name(target) and 0 <= float(weight) < math.inf):
-                    raise ValueError("expected two names and a weight of zero or more")
-                edges.append((source, target, float(weight)))
-            if not edges:
-                raise ValueError("there are no edges")
-        except (ValueError, csv.Error) as error:
-            raise ValueError(
-                f"{path}, line {rows.line_num or 1}: {error}. Write rows like a,b,0.5"
-            ) from None
-    return edges
-
-
-def is_name(field):
-    return field and field == field.strip()
+    as_text = {"dtype": str, "keep_default_na": False, "encoding": "utf-8-sig"}
+    rows = pandas.read_csv(
+        path, sep=None, engine="python", header=None, skipinitialspace=True, **as_text
+    )
+    rows = rows.fillna("").map(str.strip)
+    rows = rows[(rows != "").any(axis=1)]
+    heading = list(rows.iloc[0].str.lower())
+    if any(heading.count(name) != 1 for name in COLUMNS) or len(rows) < 2:
+        raise ValueError(f"expected a heading with {', '.join(COLUMNS)}, and then the edges")
+    edges = rows.iloc[1:, [heading.index(name) for name in COLUMNS]].to_numpy().tolist()
+    weights = pandas.to_numeric([edge[2] for edge in edges], errors="coerce").tolist()
+    for edge, weight in zip(edges, weights, strict=True):
+        if not (all(edge) and 0 <= weight < math.inf):
+            raise ValueError(f"{edge} is not two names and a weight of zero or more, such as 0.5")
+    return [(*edge[:2], weight) for edge, weight in zip(edges, weights, strict=True)]
 
 
 def pagerank(edges, workers):
@@ -70,13 +65,13 @@ def pagerank(edges, workers):
 
 
 parser = devices.parser(__doc__, workers=2)
-parser.add_argument("edge_list", nargs="?", help="a UTF-8 CSV file headed source,target,weight")
+parser.add_argument("edge_list", nargs="?", help="a UTF-8 table with source, target and weight")
 options = parser.parse_args()
 try:
     made = ((a, b, 1.0) for a, b in networkx.scale_free_graph(2000, seed=0).edges())
     edges = read_edges(options.edge_list) if options.edge_list else list(made)
-except (OSError, ValueError) as error:
-    raise SystemExit(error) from None
+except (OSError, ValueError, csv.Error) as error:
+    raise SystemExit(f"cannot read {options.edge_list}: {error}") from None
 
 ranks = pagerank(edges, devices.chosen(options))
 for name in sorted(ranks, key=lambda name: -round(ranks[name], 9))[:5]:

@@ -1,19 +1,39 @@
 """Makes another machine's GPU a PyTorch device."""
 
-from . import _platform  # noqa: F401
-from .connecting.cuda_devices import as_cuda
-from .connecting.workers import Worker, connect, spawn
-from .device import RemoteDevice
-from .errors import ConnectError, RemoteError, WorkerLost
-from .parallel.data_parallel import DataParallel
-from .patches.distributed import offer_backend as _offer_backend
-from .proxies.modules import RemoteModule
-from .proxies.objects import RemoteObject
-from .proxies.rrefs import from_rref, to_rref
-from .session.waits import waits
-from .transfer.fetching import fetch
+import importlib
+from typing import TYPE_CHECKING, Any
 
-_offer_backend()  # `init_process_group` may come before the first device.
+import wrapt
+
+from . import _platform  # noqa: F401
+from .errors import ConnectError, RemoteError, WorkerLost
+
+if TYPE_CHECKING:
+    from .connecting.cuda_devices import as_cuda
+    from .connecting.workers import Worker, connect, spawn
+    from .device import RemoteDevice
+    from .parallel.data_parallel import DataParallel
+    from .proxies.modules import RemoteModule
+    from .proxies.objects import RemoteObject
+    from .proxies.rrefs import from_rref, to_rref
+    from .session.waits import waits
+    from .transfer.fetching import fetch
+
+# Each is imported at its first use, so that `remotedev run` starts its script without torch.
+_HOMES = {
+    "DataParallel": "parallel.data_parallel",
+    "RemoteDevice": "device",
+    "RemoteModule": "proxies.modules",
+    "RemoteObject": "proxies.objects",
+    "Worker": "connecting.workers",
+    "as_cuda": "connecting.cuda_devices",
+    "connect": "connecting.workers",
+    "fetch": "transfer.fetching",
+    "from_rref": "proxies.rrefs",
+    "spawn": "connecting.workers",
+    "to_rref": "proxies.rrefs",
+    "waits": "session.waits",
+}
 
 __all__ = [
     "ConnectError",
@@ -32,3 +52,24 @@ __all__ = [
     "to_rref",
     "waits",
 ]
+
+
+def _public(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _offer_backend(_: object) -> None:
+    """`init_process_group` may come before the first device."""
+    importlib.import_module(".distributed.backend", __name__).offer()
+
+
+if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+    __getattr__ = _public
+wrapt.register_post_import_hook(_offer_backend, "torch")

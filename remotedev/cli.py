@@ -5,9 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import doctor, launching
+from . import launching
 from .errors import RemoteError
-from .links.rpc import peer
 
 
 def _connecting_flags() -> argparse.ArgumentParser:
@@ -97,10 +96,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "run":
             _run(options)
         elif options.command == "doctor":
+            from . import doctor  # Not at the top, since `run` would import torch twice.
+
             doctor.examine(
                 options.target, options.python, options.timeout, options.ssh_option, options.verify
             )
         else:
+            from .links.rpc import peer
+
             peer.serve(options.name, options.rank, options.world_size, options.master)
     except (RemoteError, ValueError) as error:
         print(

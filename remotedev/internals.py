@@ -161,16 +161,6 @@ def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any
     return dict(private("torch._TorchCompileInductorWrapper")(mode, options, None).config)
 
 
-def offer_compile_backend(name: str, backend: Callable[..., Any]) -> None:
-    registry = private("torch._dynamo.backends.registry")
-    if name not in registry._BACKENDS:
-        registry.register_backend(backend, name)
-
-
-def add_native_functions(functions: dict[str, Any]) -> None:
-    vars(private("torch._C")).update(functions)
-
-
 def work_from_future(future: Any) -> Any:
     return private("torch._C._distributed_c10d._create_work_from_future")(future)
 

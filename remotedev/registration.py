@@ -9,20 +9,21 @@ from typing import Any
 import torch
 
 from . import internals
-from .backend.generators import reduce_generator
 from .cuda_mode import foreign
 from .cuda_mode import module as cuda_module
+from .cuda_mode import table as cuda_table
 from .errors import RemoteError
 from .internals import has_kernel
 from .kernels import attention, autocast, composites, copies, custom_ops, memory
 from .native.base import TYPE
 from .native.choice import compiled, core, require_compiled_core
 from .ops import dispatch, redirects, settings, tables
-from .patches import table
+from .patches import patch, table
 from .protocol.internals import torch_version_problem
 from .protocol.names import OpName
 from .recovery import partial_writes
 from .runtime import device_module, services
+from .runtime.generators import reduce_generator
 from .session.interrupts import uninterrupted
 from .tensors import sparse, targets
 
@@ -82,13 +83,13 @@ def _register() -> None:
     _register_composites()
     _register_containers()
     if TYPE.is_cuda:  # Torch's own autocast applies.
-        cuda_module.take_over()
+        cuda_module.prepare_torch()
         foreign.guard(_ours)
     else:
         _register_autocast()
     for definition in list(internals.custom_op_definitions.values()):
         custom_ops.route(definition)
-    table.apply()
+    patch.apply([*(cuda_table.PATCHES if TYPE.is_cuda else ()), *table.PATCHES])
     copyreg.pickle(internals.NativeGenerator, reduce_generator)
 
 

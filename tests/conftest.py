@@ -14,8 +14,11 @@ from remotedev import RemoteDevice
 from remotedev.native.choice import core
 
 from . import servers
-from .support import rpc_environment, running
+from .support import ROOT, rpc_environment, running
 
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", YOLO_OFFLINE="true")
+os.environ["YOLO_CONFIG_DIR"] = str(ROOT / "build")
+(ROOT / "build").mkdir(exist_ok=True)
 torch.set_num_threads(1)
 core()  # Built now, so that no test's child process announces the build.
 # A shell starts background jobs with Ctrl-C ignored.

@@ -69,28 +69,50 @@ def test_across_network_namespaces(tmp_path):
             assert MATCHES in run_command(command, env=sshd.environment).stdout
 
 
-@pytest.mark.slow
-def test_pagerank_of_a_file(tmp_path):
-    (tmp_path / "edges").write_text("source,target,weight\na,b,1\nb,c,1\n\nc,a,0.5\nc,d,0.5\n")
-    output = run_command(example("pagerank", "--workers", "3", tmp_path / "edges")).stdout
-    assert output.startswith("c\t0.3078")
+@pytest.fixture
+def pagerank(dev, other, tmp_path, monkeypatch, capsys):
+    """Runs the example in this process, on a file with this text."""
+
+    def run(text):
+        (tmp_path / "edges").write_text(text)
+        devices = "--devices", dev.worker, other.worker
+        monkeypatch.setattr(sys, "argv", ["pagerank", str(tmp_path / "edges"), *devices])
+        runpy.run_path(str(EXAMPLES / "pagerank.py"))
+        return capsys.readouterr().out
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return run
+
+
+EDGES = "source,target,weight\na,b,1\nb,NA,1\n\nNA,a,0.5\nNA,d,0.5\n"
+FORMS = {
+    "plain": EDGES,
+    "capitals": "\ufeff" + EDGES.replace("source,target,weight", "Source,Target,Weight"),
+    "semicolons": EDGES.replace(",", ";").replace("\n", "\r\n"),
+    "tabs": EDGES.replace(",", "\t"),
+    "spaces": EDGES.replace(",", "  "),
+    "padded": EDGES.replace(",", ", "),
+    "reordered": 'weight,note,target,source\n1,"x, y",b,a\n1,,NA,b\n.5,,a,NA\n.5,,d,NA\n,,,',
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_pagerank_reads_a_file_as_people_save_it(pagerank, form):
+    output = pagerank(FORMS[form])
+    assert output.startswith("NA\t0.3078")
     assert MATCHES in output
 
 
 @pytest.mark.parametrize(
-    ("text", "line"),
+    ("text", "message"),
     [
-        ("My graph\nsource,target,weight\na,b,1", 1),
-        ("from,to,cost\na,b,1", 1),
-        *(
-            (f"source,target,weight\na,b,1\n{row}", 3)
-            for row in ("a;b;0,5", "a,b,0,5", "a,,1", "a, b,1", "a,b,heavy", "a,b,nan", '"a,b,1')
-        ),
+        ("", "cannot read"),
+        ("from,to,cost\na,b,1", "expected a heading"),
+        ("source,target,weight\na,b,0,5", "Expected 3 fields in line 2"),
+        ("source;target;weight\na;b;0,5", "'0,5'.*such as 0.5"),
+        *((EDGES + row, "not two names") for row in ("a,,1", "a,b", "a,b,heavy", "a,b,-1")),
     ],
 )
-def test_anything_but_the_stated_format_is_refused_with_its_line(tmp_path, monkeypatch, text, line):
-    (tmp_path / "edges").write_text(text)
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "argv", ["pagerank", str(tmp_path / "edges")])
-    with pytest.raises(SystemExit, match=f"edges, line {line}: "):
-        runpy.run_path(str(EXAMPLES / "pagerank.py"))
+def test_pagerank_says_what_is_wrong_with_a_file(pagerank, text, message):
+    with pytest.raises(SystemExit, match=message):
+        pagerank(text)

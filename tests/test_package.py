@@ -14,7 +14,9 @@ from .support import ROOT, run_command
 def test_public_names():
     names = """RemoteDevice spawn connect Worker RemoteObject RemoteModule DataParallel to_rref
         from_rref waits as_cuda fetch RemoteError ConnectError WorkerLost"""
-    assert sorted(remotedev.__all__) == sorted(names.split())
+    assert sorted(getattr(remotedev, name).__name__ for name in remotedev.__all__) == sorted(
+        names.split()
+    )
 
 
 @pytest.mark.slow
@@ -51,3 +53,8 @@ def test_it_installs_from_a_git_url_and_runs_elsewhere(tmp_path):
     report = run_command([site / "bin/remotedev", "doctor"], **options).stdout
     assert "core        compiled" in report
     assert "round trip" in report
+
+
+def test_the_command_line_starts_without_torch():
+    script = "import sys, remotedev.cli; print('torch' in sys.modules, 'spawn' in dir(remotedev))"
+    assert run_command([sys.executable, "-c", script]).stdout == "False True\n"

@@ -14,10 +14,8 @@ def _take_devices(_: object = None) -> None:
     importlib.import_module("remotedev.connecting.cuda_devices").follow_plan()
 
 
-def _after_either(_: object) -> None:
-    """Each imports the other, so only the outer import's end finds both whole."""
-    if hasattr(sys.modules.get("remotedev", sys.modules["torch"]), "__all__"):
-        _take_devices()
+def _import_torch(_: object) -> None:
+    importlib.import_module("torch")
 
 
 def _start() -> None:
@@ -30,8 +28,9 @@ def _start() -> None:
         import wrapt
 
         # A child that never imports torch pays nothing.
-        for name in ("torch", "remotedev"):
-            wrapt.register_post_import_hook(_after_either, name)
+        wrapt.register_post_import_hook(_take_devices, "torch")
+        # Torch must come before remotedev's modules, or the hook would find one half imported.
+        wrapt.register_post_import_hook(_import_torch, "remotedev")
         return
     # Python would print an error from here and go on, to run the script with no device.
     try:

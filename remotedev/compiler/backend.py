@@ -15,7 +15,8 @@ from ..ops.meta import prediction
 from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.graphs import build
 from ..protocol.internals import aten, storage_identity, unsafe_view
-from ..protocol.tensors import TensorMeta, extent, is_dense, meta_of, tensors_in
+from ..protocol.tensors import TensorMeta, extent, is_dense, meta_of
+from ..protocol.trees import tensors_in
 from ..tensors import storage, targets
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import DefineGraph

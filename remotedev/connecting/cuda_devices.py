@@ -17,6 +17,7 @@ from ..tensors import targets
 from ..wire.messages import SetVariables
 from . import specs, workers
 from .devices import require_device, target_on
+from .options import WorkerOptions
 
 # Scripts set these before they first use the GPU, which is on the worker.
 _FORWARDED = re.compile(r"CUBLAS_\w+|CUDNN_\w+|NCCL_\w+|PYTORCH_(CUDA_)?ALLOC_CONF")
@@ -35,12 +36,13 @@ class _CudaDevices(targets.CudaDeviceMap):
 
     def open(self, index: int) -> None:
         name, device = self.devices()[index]
-        recipe = self.plan["workers"][name]
-        is_ours = workers.recipe_of(name) is not None or not recipe
-        session = workers.session_for(specs.parse(name)) if is_ours else workers.start(name, recipe)
-        own = recipe.get("env", {})
+        options = WorkerOptions(**self.plan["workers"][name])
+        if workers.options_of(name) or options.is_rpc:
+            session = workers.session_for(specs.parse(name))
+        else:
+            session = workers.session_with(name, options)
         variables = {
-            k: v for k, v in os.environ.items() if _FORWARDED.fullmatch(k) and k not in own
+            k: v for k, v in os.environ.items() if _FORWARDED.fullmatch(k) and k not in options.env
         }
         session.submit(SetVariables(variables))
         target_on(session, str(device))
@@ -106,23 +108,21 @@ def _map_devices(texts: list[str], options: dict[str, Any]) -> None:
                 "the rest of this process. Start a fresh process or kernel to change that."
             )
         return
-    recipes = {session.name: workers.recipe_of(session.name) for session in sessions}
-    plan = {"devices": devices, "workers": recipes, "cuda": sessions[0].facts.cuda}
+    started = {each.name: vars(workers.options_of(each.name)) for each in sessions}
+    plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda}
     _install(plan)
     launching.export_plan(plan)
 
 
 def _session_for(spec: specs.Spec, options: dict[str, Any]) -> Session:
-    name, recipe = spec.worker, workers.recipe_of(spec.worker)
-    if name in rpc.peers() or name.startswith("rank:"):
+    name, earlier = spec.worker, workers.options_of(spec.worker)
+    if name in rpc.peers() or name.startswith("rank:") or (earlier and spec.address):
         return workers.session_for(spec)
-    if recipe is not None:
-        return workers.session_for(spec) if spec.address else workers.start(name, recipe)
     if spec.address:
-        return workers.start(name, options | {"target": spec.url})
-    if options.keys() - {"threads", "env"}:  # An empty launcher starts Python here.
-        return workers.start(name, {"python": sys.executable} | options | {"target": []})
-    return workers.start(name, options)
+        options = options | {"target": spec.url}
+    elif options.keys() - {"threads", "env"}:  # An empty launcher starts Python here.
+        options = {"python": sys.executable} | options | {"target": []}
+    return workers.session_with(name, earlier or WorkerOptions(**options))
 
 
 def _devices_of(spec: specs.Spec, session: Session) -> list[str]:
@@ -141,4 +141,4 @@ def _install(plan: dict[str, Any]) -> None:
     register(as_cuda=True)
     targets.cuda_map = _CudaDevices(plan)
     targets.announce_devices()
-    cuda_module.report_version(plan["cuda"] or None)
+    cuda_module.version = plan["cuda"] or None

@@ -2,21 +2,14 @@
 
 import atexit
 import os
-import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from ..errors import ConnectError, RemoteError
-from ..links import bootstrap, dialling, ssh
-from ..links.base import Link
-from ..links.process import ProcessLink
-from ..links.resuming import ResumingLink
 from ..links.rpc import link as rpc
 from ..ops import settings
 from ..protocol.internals import torch_version, torch_version_problem
@@ -24,12 +17,10 @@ from ..recovery import raising
 from ..registration import register
 from ..session.session import Session
 from ..tensors import targets
-from ..wire.sequencing import GOODBYE
+from ..transfer.pending_chunks import PendingChunks
 from . import notebooks, specs
+from .options import TIMEOUT, WorkerOptions
 
-_TIMEOUT = 60.0
-_HEARTBEAT = 30.0
-_RECONNECT = 900.0
 _CHECKED_TOGETHER = {(2, 13), (2, 14), (2, 16)}  # Each pair, both ways, by `make test-mixed`.
 
 _workers: dict[str, "Worker"] = {}
@@ -39,11 +30,8 @@ _opening: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
 class Worker:
     """A worker process, made by `spawn` or `connect`. Leaving a `with` block closes it."""
 
-    def __init__(self, session: Session, origin: tuple[Any, ...], env: dict[str, str]) -> None:
-        self._session = session
-        self._origin = origin
-        self._env = env
-        self._recipe: dict[str, Any] = {}  # The arguments that would start one like it.
+    def __init__(self, session: Session, options: WorkerOptions) -> None:
+        self._session, self._options = session, options
 
     @property
     def name(self) -> str:
@@ -90,15 +78,7 @@ class Worker:
 
 def spawn(name: str, *, threads: int | None = None, env: Mapping[str, str] | None = None) -> Worker:
     """Start a private worker on this machine, or return the one that this already started."""
-    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    command = [sys.executable, *bootstrap.PYTHON_ARGUMENTS]
-    env = _variables(env)
-    link = ProcessLink(
-        command, "spawned", path=path, environment=dialling.inherited_variables() | env
-    )
-    worker = _open(specs.check_name(name), ("spawn",), env, lambda: link, threads)
-    worker._recipe = worker._recipe or {"threads": threads, "env": env}
-    return worker
+    return start(name, WorkerOptions(threads=threads, env=env))
 
 
 def connect(
@@ -107,7 +87,7 @@ def connect(
     *,
     python: str = "python3",
     threads: int | None = None,
-    timeout: float = _TIMEOUT,
+    timeout: float = TIMEOUT,
     heartbeat: float | None = None,
     ssh_options: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
@@ -120,82 +100,20 @@ def connect(
     `reconnect` the wait for a dropped link. `env` holds variables for the worker. `cache` says
     whether it keeps uploaded weights on its disk, or where.
     """
-    name, python, env = specs.check_name(name), os.fspath(python), _variables(env)
-    if reconnect is None:
-        reconnect = _RECONNECT if isinstance(target, str) and heartbeat is None else 0
-    heartbeat = _HEARTBEAT if heartbeat is None else heartbeat
-    if not (timeout > 0 and heartbeat > 0):
-        raise ValueError("timeout and heartbeat are seconds, and must be above zero")
-    if isinstance(reconnect, bool) or not isinstance(reconnect, (int, float)) or not reconnect >= 0:
-        raise ValueError(f"reconnect is a number of seconds, or 0 for none, not {reconnect!r}")
-    if not isinstance(cache, (bool, str, os.PathLike)) or cache == "":
-        raise ValueError(f"cache is True, False or a folder on the worker, not {cache!r}")
-    cache = cache if isinstance(cache, bool) else os.fspath(cache)
-    goodbye = GOODBYE if reconnect else None
-    if isinstance(target, str):
-        if not target.strip().lower().startswith("ssh://"):
-            raise ValueError(
-                f'{target!r} is not a target. Pass a URL like "ssh://{target.strip() or "host"}", '
-                'or a launcher as a list, like ["srun", "--gres=gpu:1"].'
-            )
-        address = ssh.parse(target.strip())
-        python = address.python or python
-        env = _variables(env | address.env)
-        dial = partial(dialling.ssh_link, address, python, ssh_options, timeout, env, goodbye)
-        origin: tuple[Any, ...] = "ssh", address.name, python
-    else:
-        if ssh_options:
-            raise ValueError("ssh_options needs an ssh:// target. Put them in the launcher's list.")
-        target = list(map(os.fspath, target))
-        dial = partial(dialling.launcher_link, target, python, env, goodbye)
-        origin = "launcher", *target, python
-    link = ResumingLink(dial, reconnect, timeout, heartbeat) if reconnect else dial(0)
-    folder = None if cache is False else "" if cache is True else cache
-    worker = _open(name, origin, env, lambda: link, threads, timeout, heartbeat, folder)
-    worker._recipe = worker._recipe or {
-        "target": target,
-        "python": python,
-        "threads": threads,
-        "timeout": timeout,
-        "heartbeat": heartbeat,
-        "ssh_options": list(map(str, ssh_options)),
-        "env": env,
-        "reconnect": reconnect,
-        "cache": cache,
-    }
-    return worker
+    if target is None:
+        raise TypeError("connect needs a target. To start a worker on this machine, use spawn.")
+    given = target, python, threads, timeout, heartbeat, ssh_options, env, reconnect, cache
+    return start(name, WorkerOptions(*given))
 
 
-def _variables(env: Mapping[str, Any] | None) -> dict[str, str]:
-    if not isinstance(env, Mapping | None):
-        raise TypeError(f'env is a mapping, such as {{"CUDA_VISIBLE_DEVICES": "1"}}, not {env!r}')
-    variables = {}
-    for name, value in (env or {}).items():
-        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
-            raise ValueError(f"{name!r} cannot name a variable. Use a word with no '=' in it.")
-        if not isinstance(value, (str, int, os.PathLike)) or "\0" in str(value):
-            raise ValueError(f"the value of {name} in env must be text, not {value!r}")
-        variables[name] = str(value)
-    return variables
-
-
-def _open(
-    name: str,
-    origin: tuple[Any, ...],
-    env: dict[str, str],
-    make_link: Callable[[], Link],
-    threads: int | None = None,
-    timeout: float = _TIMEOUT,
-    heartbeat: float = _HEARTBEAT,
-    cache: str | None = None,
-) -> Worker:
+def start(name: str, options: WorkerOptions) -> Worker:
+    """Or return the live worker of this name, if it will do."""
+    name = specs.check_name(name)
     if problem := torch_version_problem():
         raise RemoteError(problem)
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise ValueError(f"threads must be a positive whole number, not {threads!r}")
     with _opening[name]:
         if (earlier := _workers.get(name)) and earlier._session.is_alive():
-            if earlier._origin == origin and env.items() <= earlier._env.items():
+            if options.is_served_by(earlier._options):
                 return earlier
             raise ConnectError(
                 f"the name {name!r} is taken by {earlier!r}, which has another target, Python or "
@@ -203,18 +121,19 @@ def _open(
             )
         session = Session(
             name,
-            make_link(),
-            threads=threads,
-            timeout=timeout,
-            heartbeat=heartbeat,
-            cache=cache,
+            rpc.RpcLink(name, TIMEOUT, _close_rpc_workers) if options.is_rpc else options.link(),
+            threads=options.threads,
+            timeout=options.timeout,
+            heartbeat=options.heartbeat,
             on_end=targets.announce_devices,
             recover=raising.recover,
         )
+        if folder := options.cache:
+            session.pending_chunks = PendingChunks(session, "" if folder is True else folder)
         _warn_of_versions(session)
         _take_over_devices(session)
         notebooks.watch(open_sessions)
-        _workers[name] = worker = Worker(session, origin, env)
+        _workers[name] = worker = Worker(session, options)
         return worker
 
 
@@ -245,13 +164,12 @@ def _warn_of_versions(session: Session) -> None:
     )
 
 
-def recipe_of(name: str) -> dict[str, Any] | None:
-    """None if no worker has that name, and empty for an RPC peer's."""
-    return _workers[name]._recipe if name in _workers else None
+def options_of(name: str) -> WorkerOptions | None:
+    return _workers[name]._options if name in _workers else None
 
 
-def start(name: str, recipe: dict[str, Any]) -> Session:
-    return (connect if "target" in recipe else spawn)(name, **recipe)._session
+def session_with(name: str, options: WorkerOptions) -> Session:
+    return start(name, options)._session
 
 
 def open_sessions() -> list[Session]:
@@ -264,8 +182,8 @@ def session_for(spec: specs.Spec) -> Session:
     name, worker = spec.worker, _workers.get(spec.worker)
     if spec.address:
         python = spec.address.python
-        if worker and worker._origin[:2] == ("ssh", name) and worker._session.is_alive():
-            python = python or worker._origin[2]
+        if worker and worker._options.target == f"ssh://{name}" and worker._session.is_alive():
+            python = python or worker._options.python
         return connect(
             name, f"ssh://{name}", python=python or "python3", env=spec.address.env
         )._session
@@ -275,9 +193,7 @@ def session_for(spec: specs.Spec) -> Session:
     name = next((peer for peer, rank in peers.items() if f"rank:{rank}" == name), name)
     if name in peers:
         register()  # One of its patches ends these workers in time for RPC's shutdown.
-        return _open(
-            name, ("rpc",), {}, lambda: rpc.RpcLink(name, _TIMEOUT, _close_rpc_workers)
-        )._session
+        return session_with(name, WorkerOptions(is_rpc=True))
     if worker:
         worker._session.check()
     known = {session.name: session.link.description for session in open_sessions()}
@@ -291,7 +207,7 @@ def session_for(spec: specs.Spec) -> Session:
 
 
 def _close_rpc_workers() -> None:
-    _close_for_good([worker for worker in _workers.values() if worker._origin == ("rpc",)])
+    _close_for_good([worker for worker in _workers.values() if worker._options.is_rpc])
 
 
 @atexit.register

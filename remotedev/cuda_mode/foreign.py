@@ -19,7 +19,7 @@ import torch
 from .. import internals
 from ..errors import RemoteError
 from ..kernels import composites, custom_ops
-from ..patches.replacements import around
+from ..patches.patch import around
 from ..protocol.internals import tree_map
 from ..protocol.names import OpName, find_op
 

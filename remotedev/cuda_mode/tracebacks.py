@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 from typing import Any
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -23,13 +22,9 @@ def _trim(error: BaseException | None, seen: set[int]) -> None:
         _trim(other, seen)
 
 
-def hide_our_frames() -> None:
-    """`python -X dev` keeps them."""
-    earlier = sys.excepthook
-
+def hide_our_frames(excepthook: Any) -> Any:
     def show(kind: Any, error: BaseException, _: Any) -> None:
         _trim(error, set())
-        earlier(kind, error, error.__traceback__)
+        excepthook(kind, error, error.__traceback__)
 
-    if not sys.flags.dev_mode:
-        sys.excepthook = show
+    return show

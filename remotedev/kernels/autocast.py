@@ -18,7 +18,7 @@ from ..native.choice import compiled
 from ..ops.meta import meta_thread
 from ..protocol.internals import aten
 from ..protocol.names import OpName, find_op
-from ..protocol.tensors import tensors_in
+from ..protocol.trees import map_tensors, tensors_in
 from ..tensors import targets
 from ..tensors.targets import TYPE
 from . import custom_ops
@@ -60,15 +60,6 @@ class _Probe(Tensor):
         raise _Reached(op, args, kwargs or {})
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
-    def mapped(value: Any) -> Any:
-        if type(value) is list:
-            return list(map(mapped, value))
-        return function(value) if isinstance(value, Tensor) else value
-
-    return mapped(list(args)), {name: mapped(value) for name, value in kwargs.items()}
-
-
 def _find_policy(op: Any, args: Any, kwargs: Any, kind: str, dtype: torch.dtype) -> _Policy:
     dtypes: list[torch.dtype] = []
 
@@ -78,7 +69,7 @@ def _find_policy(op: Any, args: Any, kwargs: Any, kind: str, dtype: torch.dtype)
         return _Probe.of(len(dtypes) - 1, tensor.dtype, device)
 
     with torch.inference_mode():
-        args, kwargs = _map_tensors(stand_in, args, kwargs)
+        args, kwargs = map_tensors(stand_in, (args, kwargs))
         try:
             torch.set_autocast_dtype(kind, dtype)
             torch.set_autocast_enabled(kind, True)
@@ -152,8 +143,8 @@ def kernel_for(name: str) -> Callable[..., Any]:
             return internals.call_kernel(policy.op, _KEY, *args, **kwargs)  # It is a hit now.
         with internals.ExcludeKeys(_OUR_KEY):
             dtypes = iter(policy.dtypes)
-            args, kwargs = _map_tensors(
-                lambda tensor: _cast(tensor, next(dtypes), dtype), args, kwargs
+            args, kwargs = map_tensors(
+                lambda tensor: _cast(tensor, next(dtypes), dtype), (args, kwargs)
             )
             return policy.op(*args, *policy.more_args, **kwargs, **policy.more_kwargs)
 

@@ -14,7 +14,8 @@ from ..ops.meta import shape_rules
 from ..ops.operators import ALL_GROUPS, Operator
 from ..ops.redirects import NATIVE_KERNEL
 from ..protocol.names import find_op
-from ..protocol.tensors import has_parts, tensors_in
+from ..protocol.tensors import has_parts
+from ..protocol.trees import tensors_in
 from ..tensors import targets
 from . import norms, remote_autograd
 

@@ -12,7 +12,7 @@ from ..protocol.tensors import disassemble, has_parts
 from ..tensors import sparse, targets
 from ..tensors.storage import owner_of
 from ..tensors.targets import TYPE
-from ..transfer import peer_copies, transfers
+from ..transfer import downloads, peer_copies, uploads
 
 
 def _copy_prediction(args: Any, _: Any) -> Any:
@@ -70,9 +70,9 @@ def copy_(destination: Tensor, source: Any, non_blocking: bool = False) -> Tenso
             non_blocking and source.itemsize < destination.itemsize
         ):  # As on CUDA, it converts there.
             return copy_(destination, source.contiguous().to(destination.device))
-        transfers.upload(destination, source)
+        uploads.upload(destination, source)
     elif destination.device.type != TYPE.name:
-        transfers.download(destination, source)
+        downloads.download(destination, source)
     else:
         peer_copies.copy(destination, source, fresh=False)
     return destination

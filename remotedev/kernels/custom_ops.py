@@ -12,7 +12,7 @@ import torch
 from .. import internals
 from ..ops.dispatch import generic
 from ..protocol.names import OpName, find_op
-from ..protocol.tensors import tensors_in
+from ..protocol.trees import tensors_in
 from ..session.session import Session
 from ..tensors import targets
 from ..wire.messages import HasOperator

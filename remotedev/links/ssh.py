@@ -76,8 +76,6 @@ def command(
     client = shutil.which("ssh")
     if client is None:
         raise ConnectError("the ssh command was not found. Install the OpenSSH client.")
-    if isinstance(options, str):
-        raise TypeError('ssh_options is a list of arguments, such as ["-i", "key"], not a string')
     # ssh takes the first value that it sees for an option, so the user's come before ours.
     arguments = [client, *map(str, options), "-T", "-e", "none"]
     if redial:

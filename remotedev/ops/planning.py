@@ -9,7 +9,8 @@ from .. import internals
 from ..native.base import TYPE
 from ..protocol.names import ANY_OVERLOAD
 from ..protocol.templates import Template
-from ..protocol.tensors import tensors_in, without_overlap
+from ..protocol.tensors import without_overlap
+from ..protocol.trees import tensors_in
 from ..tensors import targets
 from ..tensors.storage import TensorFactory
 from ..tensors.targets import Target

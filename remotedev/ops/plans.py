@@ -6,7 +6,7 @@ from typing import Any
 from .. import internals
 from ..protocol import pickling
 from ..protocol.templates import Template
-from ..protocol.tensors import tensors_in
+from ..protocol.trees import tensors_in
 from ..recovery import partial_writes
 from ..tensors.replies import Reply
 from ..tensors.storage import TensorFactory

@@ -1,12 +1,9 @@
 """Notices when the program changes one of torch's switches, and tells every worker."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
-
-import torch
 
 from ..native.choice import compiled
 from ..protocol import settings
@@ -24,11 +21,7 @@ class _State:
     version = ""  # Equal for equal settings, and hashable.
 
 
-class _ThreadState(threading.local):
-    cuda_autocasts = 0
-
-
-state, thread = _State(), _ThreadState()
+state = _State()
 
 
 @cache
@@ -41,8 +34,6 @@ def check(groups: tuple[str, ...]) -> None:
     if values != _seen.get(groups):
         follow()
         _seen[groups] = values
-    if thread.cuda_autocasts and not torch.is_autocast_enabled(targets.TYPE.name):
-        _warn_of_cuda_autocast()
 
 
 def follow() -> None:
@@ -86,12 +77,3 @@ def introduce(session: Session) -> None:
     with _lock:
         follow()
         session.submit(FollowSettings(settings.changed()))
-
-
-@cache
-def _warn_of_cuda_autocast() -> None:
-    warnings.warn(
-        'torch.autocast("cuda") does not apply to remote tensors, so they keep their precision. '
-        'Use torch.autocast(dev.type), which is torch.autocast("remote").',
-        stacklevel=5,
-    )

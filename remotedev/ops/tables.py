@@ -99,7 +99,7 @@ SETTING_GROUPS = [
     (re.compile(r"mm|mv|dot|linalg|linear|cdist|euclid|cholesky|solve"), ("matmul",)),
 ]
 
-# Composites that do the same on every device, so running them on placeholders predicts their outputs.
+# Composites that do the same on every device, so they can run on placeholders.
 SAME_ON_EVERY_DEVICE = frozenset("clone _to_copy sum mean rsub repeat constant_pad_nd".split())
 
 # The ops of ordinary training for which fake tensors give a CPU's own answers, as the sweep of

@@ -11,8 +11,8 @@ from ..protocol.internals import tree_map
 from ..proxies.modules import RemoteModule
 from ..tensors import targets
 from ..wire.messages import SplitRandom
-from .direct import group_for, replicate
-from .replicas import Replicate
+from .direct import group_for
+from .replicas import Copying, replicate
 
 _SHARED_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
@@ -51,20 +51,19 @@ class DataParallel(nn.Module):
         # Every copy is queued before any work, so that no worker waits for another's arithmetic.
         # Backward takes the same steps in reverse, so the same holds there.
         shards = [tree_map(self._shard(index, count), (args, kwargs)) for index in range(count)]
-        if self.direct and named and count > 1:
-            replicas = replicate(self.devices, list(named.values()))[: count - 1]
-        else:
-            replicas = [
-                Replicate.apply(device, *named.values()) if named else ()  # type: ignore[no-untyped-call]
-                for device in self.devices[1:count]
-            ]
-        for replica_number, target in enumerate(map(targets.resolve, self.devices[1:count]), 1):
+        weights, others = list(named.values()), self.devices[1:count]
+        replicas: list[Any] = [()] * len(others)
+        if weights and others and self.direct:
+            replicas = replicate(group_for(self.devices), weights)[: len(others)]
+        elif weights:
+            replicas = [replicate(Copying(self.devices[0], each), weights)[0] for each in others]
+        for replica_number, target in enumerate(map(targets.resolve, others), 1):
             # One seed gives every device the same stream, and so the same dropout masks.
             target.session.submit(SplitRandom(str(target.device), replica_number))
         outputs = [self.module(*shards[0][0], **shards[0][1])]
         for replica, shard in zip(replicas, shards[1:], strict=True):
-            weights = dict(zip(named, replica, strict=True))
-            outputs.append(torch.func.functional_call(self.module, weights, *shard))
+            own = dict(zip(named, replica, strict=True))
+            outputs.append(torch.func.functional_call(self.module, own, *shard))
         return tree_map(self._join, *outputs)
 
     def _shard_count(self, arguments: Any) -> int:

@@ -30,6 +30,49 @@ class ReplicaGroup:
         joined = forming.form(ranks, lambda said: said, _TIMEOUT) if len(ranks) > 1 else {}
         self._members = {member.target.local: member for member in joined.values()}
 
+    def copies(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+        """As `replicas.Copying.copies`."""
+        replicas = [
+            [x if x.layout is torch.strided else x.to(device) for x in tensors]
+            for device in self.devices[1:]
+        ]
+        for bucket in buckets(tensors):
+            chosen = [tensors[index] for index in bucket]
+            for replica, flat in zip(replicas, self._broadcast(packed(chosen)), strict=True):
+                for index, copy in zip(bucket, unpacked(flat, chosen), strict=True):
+                    replica[index] = copy
+        return replicas
+
+    def totals(self, gradients: list[Sequence[Any]]) -> list[Tensor | None]:
+        """As `replicas.Copying.totals`."""
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "DataParallel(direct=True) has no double backward. Leave direct out."
+            )
+        columns = list(zip(*gradients, strict=True))
+        samples = [next((g for g in column if g is not None), None) for column in columns]
+        totals = [
+            None  # No replica used it, or it is dense and comes below.
+            if sample is None or sample.layout is torch.strided
+            else functools.reduce(
+                torch.add, [g.to(self.devices[0]) for g in column if g is not None]
+            )
+            for sample, column in zip(samples, columns, strict=True)
+        ]
+        for bucket in buckets(samples):
+            like: Any = [samples[index] for index in bucket]
+            flats = []
+            for own, device in zip(gradients, self.devices[1:], strict=True):
+                pairs = zip((own[index] for index in bucket), like, strict=True)
+                flats.append(
+                    packed(
+                        [torch.zeros_like(x, device=device) if g is None else g for g, x in pairs]
+                    )
+                )
+            for index, total in zip(bucket, unpacked(self._total(flats), like), strict=True):
+                totals[index] = total
+        return totals
+
     def _run(self, name: str, ends: dict[torch.device, tuple[Any, Any]], **details: Any) -> None:
         def submit_all() -> None:
             with peer_copies.order:
@@ -41,7 +84,7 @@ class ReplicaGroup:
         for member in self._members.values():
             member.target.session.flush()
 
-    def broadcast(self, flat: Tensor) -> list[Tensor]:
+    def _broadcast(self, flat: Tensor) -> list[Tensor]:
         """A copy for each device but the first."""
         copies = {d: torch.empty_like(flat, device=d) for d in list(self._members)[1:]}
         ends = {flat.device: (flat, None)} | {d: (None, copy) for d, copy in copies.items()}
@@ -49,7 +92,7 @@ class ReplicaGroup:
         pairs = list(zip(self.devices, self._leader_of, strict=True))[1:]
         return [copies.get(leader, flat).to(device) for device, leader in pairs]
 
-    def total(self, flats: list[Tensor]) -> Tensor:
+    def _total(self, flats: list[Tensor]) -> Tensor:
         """Of one tensor from each device but the first, on the first."""
         sums: dict[torch.device, Tensor] = {}
         for flat, leader in zip(flats, self._leader_of[1:], strict=True):
@@ -68,53 +111,3 @@ _group_of = functools.lru_cache(maxsize=8)(ReplicaGroup)
 def group_for(devices: Sequence[torch.device]) -> ReplicaGroup:
     """A worker that was started again makes a new one."""
     return _group_of(tuple(map(targets.resolve, devices)))
-
-
-class _Replicate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, group: ReplicaGroup, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.group, ctx.count = group, len(tensors)
-        ctx.set_materialize_grads(False)
-        replicas = [
-            [x if x.layout is torch.strided else x.to(device) for x in tensors]
-            for device in group.devices[1:]
-        ]
-        for bucket in buckets(tensors):
-            chosen = [tensors[index] for index in bucket]
-            for replica, flat in zip(replicas, group.broadcast(packed(chosen)), strict=True):
-                for index, copy in zip(bucket, unpacked(flat, chosen), strict=True):
-                    replica[index] = copy.detach()
-        pairs = [pair for replica in replicas for pair in zip(replica, tensors, strict=True)]
-        ctx.mark_non_differentiable(*(copy for copy, tensor in pairs if not tensor.requires_grad))
-        return tuple(copy for copy, _ in pairs)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        group, columns = ctx.group, [gradients[index :: ctx.count] for index in range(ctx.count)]
-        samples = [next((g for g in column if g is not None), None) for column in columns]
-        totals = [
-            None  # No replica used it, or it is dense and comes below.
-            if sample is None or sample.layout is torch.strided
-            else functools.reduce(
-                torch.add, [g.to(group.devices[0]) for g in column if g is not None]
-            )
-            for sample, column in zip(samples, columns, strict=True)
-        ]
-        for bucket in buckets(samples):
-            like: Any = [samples[index] for index in bucket]
-            flats = []
-            for number, device in enumerate(group.devices[1:]):
-                own = zip((columns[index][number] for index in bucket), like, strict=True)
-                flats.append(
-                    packed([torch.zeros_like(x, device=device) if g is None else g for g, x in own])
-                )
-            for index, total in zip(bucket, unpacked(group.total(flats), like), strict=True):
-                totals[index] = total
-        return None, *totals
-
-
-def replicate(devices: Sequence[torch.device], tensors: Sequence[Tensor]) -> list[Any]:
-    """The tensors on each device but the first."""
-    copies = _Replicate.apply(group_for(devices), *tensors)  # type: ignore[no-untyped-call]
-    return [copies[start : start + len(tensors)] for start in range(0, len(copies), len(tensors))]

@@ -1,8 +1,9 @@
 """Copies many tensors to another device as a few large ones, and their gradients back."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,18 +52,42 @@ def move_all(tensors: Sequence[Any], device: torch.device) -> list[Any]:
     return moved
 
 
-class Replicate(torch.autograd.Function):
+class Copying(NamedTuple):
+    """Reaches one other device with plain copies. `direct.ReplicaGroup` is the other transport."""
+
+    home: torch.device
+    device: torch.device
+
+    def copies(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+        """The tensors on each other device."""
+        return [move_all(tensors, self.device)]
+
+    def totals(self, gradients: list[Sequence[Any]]) -> list[Tensor | None]:
+        """The sums at home of each other device's gradients."""
+        return move_all(gradients[0], self.home)
+
+
+def _in_rows(items: Sequence[Any], width: int) -> list[Sequence[Any]]:
+    return [items[start : start + width] for start in range(0, len(items), width)]
+
+
+class _Replicate(torch.autograd.Function):
     """Unlike `cat` and `split`, this leaves an unused parameter without a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, device: torch.device, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.home = tensors[0].device
+    def forward(ctx: Any, transport: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.transport, ctx.count = transport, len(tensors)
         ctx.set_materialize_grads(False)
-        copies = [copy.detach() for copy in move_all(tensors, device)]
-        pairs = zip(copies, tensors, strict=True)
+        copies = [copy.detach() for replica in transport.copies(tensors) for copy in replica]
+        pairs = zip(copies, itertools.cycle(tensors))
         ctx.mark_non_differentiable(*(copy for copy, tensor in pairs if not tensor.requires_grad))
         return tuple(copies)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *move_all(gradients, ctx.home)
+        return None, *ctx.transport.totals(_in_rows(gradients, ctx.count))
+
+
+def replicate(transport: Any, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """The tensors on each device that `transport` reaches."""
+    return _in_rows(_Replicate.apply(transport, *tensors), len(tensors))  # type: ignore[no-untyped-call]

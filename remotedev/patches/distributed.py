@@ -1,25 +1,14 @@
-"""Offers `torch.distributed` the backend "remote", which is also what "nccl" means for "cuda"."""
+"""Makes process groups on our backend, which is also what "nccl" means in CUDA mode."""
 
-import importlib
 import inspect
 from typing import Any
 
 import torch
 
 from .. import internals
+from ..distributed.backend import NAME
 from ..native.base import TYPE
-from .replacements import around
-
-NAME = "remote"
-
-
-def _create(*arguments: Any) -> Any:
-    return importlib.import_module("remotedev.distributed.process_group").RemoteGroup(*arguments)
-
-
-def offer_backend() -> None:
-    if torch.distributed.is_available():
-        torch.distributed.Backend.register_backend(NAME, _create, devices=["cpu"])
+from .patch import around
 
 
 @around

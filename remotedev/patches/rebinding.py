@@ -7,14 +7,14 @@ from typing import Any
 from .. import internals
 
 
-def rebind(changes: list[tuple[ModuleType, str, Any]]) -> None:
+def rebind(module: ModuleType, changes: dict[str, Any]) -> None:
     replaced = {}
-    for module, name, value in changes:
+    for name, value in changes.items():
         if callable(original := vars(module).get(name)):
             replaced[name, id(original)] = original, value
         vars(module)[name] = value
     wanted = {name for name, _ in replaced}
-    for other in list(sys.modules.values()):
+    for other in list(sys.modules.values()) if wanted else ():
         if issubclass(type(other), ModuleType) and other not in internals.HOLDING_ORIGINALS:
             names = object.__getattribute__(other, "__dict__")  # A lazy one must not load.
             for name in names.keys() & wanted:

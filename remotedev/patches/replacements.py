@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,29 +16,15 @@ from ..kernels import autocast, composites, custom_ops
 from ..links.rpc import link as rpc
 from ..native.base import is_remote
 from ..native.choice import is_compiled
-from ..ops import settings
 from ..recovery import assignments
 from ..runtime.device_module import devices
 from ..runtime.device_module.asking import query
 from ..tensors import targets
 from ..tensors.storage import session_of
 from ..tensors.targets import TYPE
-from ..transfer import transfers, weight_cache
-
-Replace = Callable[[Any], Any]
-
-
-def around(wrapper: Callable[..., Any]) -> Replace:
-    """For a function that gets the original first. Dynamo and TorchScript want plain functions."""
-
-    def replace(original: Any) -> Any:
-        @functools.wraps(original)
-        def replaced(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        return replaced
-
-    return replace
+from ..transfer import downloads, weight_cache
+from ..transfer.modules import moving_module
+from .patch import around
 
 
 class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -93,7 +80,7 @@ def move_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return original(module, *args, **kwargs)
     action = functools.partial(original, module, *args, **kwargs)
-    return transfers.moving_module(module, functools.partial(assignments.moving, module, action))
+    return moving_module(module, functools.partial(assignments.moving, module, action))
 
 
 @around
@@ -156,12 +143,6 @@ def compile_on_worker(original: Any, inductor: Any, graph: Any, inputs: Any, **n
         return original(inductor, graph, inputs, **named)
     options = inductor.config | (named.get("config_patches") or {})
     return backend.backend(graph, inputs, options=options | {"compiler": "inductor"})
-
-
-@around
-def offer_backend(original: Any) -> None:
-    original()
-    internals.offer_compile_backend(TYPE.name, backend.backend)
 
 
 @around
@@ -228,15 +209,6 @@ def validate_flex_device(original: Any, first: Any, *others: Any) -> None:
         original(first, *others)
 
 
-def refuse_graphs(_: Any) -> Any:
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise RemoteError(
-            "this class cannot capture graphs on a remote device. Use torch.remote.Graph."
-        )
-
-    return staticmethod(refuse)
-
-
 @around
 def start_profiler(original: Any, profile: Any, *args: Any, **kwargs: Any) -> None:
     original(profile, *args, **kwargs)
@@ -247,7 +219,16 @@ def start_profiler(original: Any, profile: Any, *args: Any, **kwargs: Any) -> No
         )
 
 
-# TorchScript compiles these three, so they have real signatures and no wrapping.
+@functools.cache
+def _warn_of_cuda_autocast() -> None:
+    warnings.warn(
+        'torch.autocast("cuda") does not apply to remote tensors, so they keep their precision. '
+        'Use torch.autocast(dev.type), which is torch.autocast("remote").',
+        stacklevel=3,
+    )
+
+
+# TorchScript compiles these two, so they have real signatures and no wrapping.
 
 
 def autocast_init(original: Any) -> Any:
@@ -268,21 +249,12 @@ def autocast_init(original: Any) -> Any:
 
 def autocast_enter(original: Any) -> Any:
     def __enter__(self: Any) -> Any:
-        if getattr(self, "meant_for_cuda", False):
-            settings.thread.cuda_autocasts += 1
-            settings.look_again()
+        if getattr(self, "meant_for_cuda", False) and not torch.compiler.is_compiling():
+            _warn_of_cuda_autocast()
         autocast.cover_new_libraries()
         return original(self)
 
     return __enter__
-
-
-def autocast_exit(original: Any) -> Any:
-    def __exit__(self: Any, *details: Any) -> Any:
-        settings.thread.cuda_autocasts -= getattr(self, "meant_for_cuda", False)
-        return original(self, *details)
-
-    return __exit__
 
 
 def keep_counts_here(load: Callable[..., None]) -> Callable[..., None]:
@@ -301,7 +273,7 @@ def keep_counts_here(load: Callable[..., None]) -> Callable[..., None]:
             if isinstance(state.get(name), torch.Tensor) and session_of(state[name])
         ]
         counts = [state[name] for state, name in places]
-        here = transfers.expecting(counts, lambda: [count.cpu() for count in counts])
+        here = downloads.expecting(counts, lambda: [count.cpu() for count in counts])
         for (state, name), count in zip(places, here, strict=True):
             state[name] = count
 

@@ -15,7 +15,7 @@ from ..protocol.tensors import HANDLE_MASK
 from ..session.handles import live
 from ..session.interrupts import uninterrupted
 from ..tensors.storage import bytes_meta, tensor_over
-from ..transfer import progress, transfers
+from ..transfer import downloads, progress
 
 
 class _ThreadState(threading.local):
@@ -71,7 +71,7 @@ def _reading_ahead(save: Callable[[], None]) -> None:
     outer, tensors = _thread.storages, storages.values()
     try:
         _thread.storages = storages
-        transfers.expecting(
+        downloads.expecting(
             tensors, lambda: progress.transfer(lambda: sum(map(len, tensors)), save)
         )
     finally:

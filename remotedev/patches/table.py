@@ -1,38 +1,25 @@
-"""Every attribute of torch or another library that remotedev replaces, and why."""
+"""Every attribute of torch or another library that remotedev replaces, and why.
 
-import datetime
-import functools
-from collections.abc import Callable
+CUDA mode adds the rows of `cuda_mode/table.py`.
+"""
+
 from functools import partial
-from operator import attrgetter
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-import wrapt
-
-from ..cuda_mode import foreign
 from ..native import fallback
 from ..native.base import TYPE
 from ..native.choice import core, is_compiled
-from ..protocol.internals import OLDEST_TORCH, torch_version
 from ..recovery import assignments, optimizers
 from ..runtime import device_module
 from ..transfer import peer_copies
-from . import distributed, rebinding, replacements, saving
+from . import distributed, replacements, saving
 from .libraries import lightning, peft, safetensors, transformers, ultralytics
-
-
-class Patch(NamedTuple):
-    targets: str  # Each is "module:attribute". It is replaced once the module has been imported.
-    reason: str
-    replace: Callable[[Any], Any]
-    since: tuple[int, int] = OLDEST_TORCH  # The first version of torch that has it.
-    applies: Callable[[], bool] = lambda: True
+from .patch import Patch, by_value
 
 
 def _by_our_own(name: str, reason: str, ours: str = "", **details: Any) -> Patch:
     function = getattr(device_module, ours or name)
-    return Patch(f"torch.accelerator:{name}", reason, lambda _: function, **details)
+    return Patch(f"torch.accelerator:{name}", reason, by_value(function), **details)
 
 
 def _in_lightning(target: str) -> str:
@@ -44,7 +31,6 @@ def _in_fallback() -> bool:
 
 
 _ForRemote = partial(Patch, applies=lambda: not TYPE.is_cuda)
-_ForCuda = partial(Patch, applies=lambda: TYPE.is_cuda)
 _ForStorage = partial(Patch, applies=lambda: TYPE.is_cuda or _in_fallback())
 _ON_THE_WORKER = "the memory is the worker's"
 _ALWAYS_ZERO = "the fallback's guard always answers device 0"
@@ -159,9 +145,6 @@ PATCHES = [
         "torch:autocast.__enter__", 'autocast("cuda") gets a warning', replacements.autocast_enter
     ),
     _ForRemote(
-        "torch:autocast.__exit__", 'autocast("cuda") gets a warning', replacements.autocast_exit
-    ),
-    _ForRemote(
         "torch:clear_autocast_cache",
         "torch's own cache of cast weights is out of reach",
         replacements.clear_autocast_cache,
@@ -183,11 +166,6 @@ PATCHES = [
         replacements.compile_on_worker,
     ),
     Patch(
-        "torch._dynamo.backends.registry:_lazy_import",
-        'the entry point for backend="remote" exists only where the package is installed',
-        replacements.offer_backend,
-    ),
-    Patch(
         "torch.distributed.rpc.api:_finalize_shutdown torch.distributed.rpc:TensorPipeAgent.join",
         "shutting down would wait for ever for the call that a relay holds",
         replacements.close_rpc_workers,
@@ -201,16 +179,6 @@ PATCHES = [
         "torch.distributed.distributed_c10d:_new_process_group_helper",
         '"nccl" means our backend, and a group learns its device here',
         distributed.new_group,
-    ),
-    _ForCuda(
-        "torch.distributed.distributed_c10d:is_nccl_available",
-        "it is the workers that need it",
-        lambda _: lambda: True,
-    ),
-    _ForCuda(
-        "torch.distributed.distributed_c10d:default_pg_nccl_timeout",
-        "a CPU build has none",
-        lambda timeout: timeout or datetime.timedelta(minutes=10),
     ),
     _by_our_own("empty_cache", _ON_THE_WORKER),
     _by_our_own("memory_stats", _ON_THE_WORKER),
@@ -288,50 +256,9 @@ PATCHES = [
         lightning.move_for_fabric,
     ),
     Patch(
-        "torch.accelerator.graphs:Graph.__new__",
-        "torch's own error would not name the remedy",
-        replacements.refuse_graphs,
-        since=(2, 12),
-    ),
-    Patch(
         "torch.autograd.profiler:profile.__init__",
         "it would look for a tracer of the device in this process",
         replacements.start_profiler,
-    ),
-    _ForCuda(
-        "torch._subclasses.fake_tensor:init_gpu_context",
-        "a prediction must not reach a worker",
-        lambda _: lambda *_: None,
-    ),
-    _ForCuda(
-        "torch.utils._triton:has_triton",
-        "compiling for this machine's CPU would look for its driver",
-        lambda _: functools.cache(lambda *_, **__: False),
-    ),
-    _ForCuda(
-        "triton.runtime.jit:JITFunction.run triton.runtime.autotuner:Autotuner.run",
-        "a kernel launched here would take handles for pointers",
-        foreign.refuse_triton,
-    ),
-    _ForCuda(
-        "torch:Tensor.__cuda_array_interface__",
-        "another library would take a handle for a pointer",
-        foreign.refuse_array_interface,
-    ),
-    _ForCuda(
-        "importlib.machinery:ExtensionFileLoader.exec_module",
-        "a compiled extension would take handles for pointers",
-        foreign.watch_extensions,
-    ),
-    _ForCuda(
-        "torch:ops.load_library",
-        "a library's CUDA kernels would take handles for pointers",
-        foreign.watch_libraries,
-    ),
-    _ForCuda(
-        "torch.library:Library.impl",
-        "a CUDA kernel written in Python belongs on the worker",
-        foreign.watch_kernels,
     ),
     _by_our_own("current_device_index", _ALWAYS_ZERO, ours="current_device", applies=_in_fallback),
     _by_our_own("set_device_index", _ALWAYS_ZERO, ours="set_device", applies=_in_fallback),
@@ -353,24 +280,3 @@ PATCHES = [
         lambda native: fallback.generator_class(core(), native),
     ),
 ]
-
-
-def _replace(path: str, replace: Callable[[Any], Any], module: ModuleType) -> None:
-    parents, _, name = path.rpartition(".")
-    try:
-        owner = attrgetter(parents)(module) if parents else module
-        original = getattr(owner, name)
-    except AttributeError:
-        return  # What a library no longer has needs no patch. The tests say when that happens.
-    if parents:
-        setattr(owner, name, replace(original))
-    else:
-        rebinding.rebind([(module, name, replace(original))])
-
-
-def apply() -> None:
-    for patch in PATCHES:
-        if torch_version() >= patch.since and patch.applies():
-            for target in patch.targets.split():
-                module, _, path = target.partition(":")
-                wrapt.register_post_import_hook(partial(_replace, path, patch.replace), module)

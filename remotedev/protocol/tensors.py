@@ -89,16 +89,6 @@ def without_overlap(meta: TensorMeta) -> TensorMeta:
     return dtype, shape, strides, False, False
 
 
-def tensors_in(values: Any) -> list[torch.Tensor]:
-    found = []
-    for value in values if isinstance(values, (list, tuple)) else [values]:
-        if isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-        elif isinstance(value, torch.Tensor):
-            found.append(value)
-    return found
-
-
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
     if conj:
         internals.set_conj(tensor, True)

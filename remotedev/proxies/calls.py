@@ -18,7 +18,7 @@ from ..session import reports
 from ..session.connection import Ticket
 from ..tensors.replies import Reply
 from ..tensors.targets import TYPE, Target
-from ..transfer import transfers
+from ..transfer import downloads
 from ..wire.calls import Call, CallResults
 from .changes import Edits
 from .pickling import Packer, Proxies
@@ -193,7 +193,7 @@ class CallReply(Reply):
             remote_autograd.cut_off(self._cut_off)
         changed = {*message["written"], *(index for index, _ in message["moved"])}
         if returned := changed & set(originals) | self.packer.always_returned:
-            transfers.expecting(  # In one round trip: Adam has a step count for each parameter.
+            downloads.expecting(  # In one round trip: Adam has a step count for each parameter.
                 [inputs[index] for index in returned if originals[index].is_cpu],
                 partial(self._copy_back, returned),
             )

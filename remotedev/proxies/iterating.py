@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..protocol.internals import tree_leaves
-from ..protocol.tensors import tensors_in
+from ..protocol.trees import tensors_in
 from ..session.interrupts import uninterrupted
 from ..tensors.targets import Target
 from ..wire.calls import CallAhead

@@ -15,7 +15,7 @@ from ..protocol.internals import module_hooks, own_buffers, own_children, own_pa
 from ..session import reports
 from ..tensors import targets
 from ..tensors.storage import session_of
-from ..transfer import transfers
+from ..transfer.modules import moving_module
 from ..wire.messages import Vacate
 from . import calls, objects
 from .mirror import Mirror, own_tensors
@@ -37,7 +37,7 @@ class RemoteModule(nn.Module):
             raise TypeError(f"RemoteModule wraps an nn.Module, not a {type(module).__name__}")
         packer = _packer_for(module, target_of(dev))
         send = partial(calls.call, packer, "identity", (module,), {}, keep_result=True)
-        made: RemoteModule = transfers.moving_module(module, send)
+        made: RemoteModule = moving_module(module, send)
         return made
 
     def __init__(self, module: nn.Module, dev: Any) -> None:

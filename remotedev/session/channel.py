@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from ..errors import RemoteError
 from ..links.base import Link
-from ..protocol.framing import new_reader
-from ..wire.frames import Buffer, Frame, unwritten
+from ..wire.frames import Buffer, Frame, FrameReader, unwritten
 from .interrupts import uninterrupted
 
 
@@ -39,7 +38,7 @@ class Exclusive:
 class Channel:
     def __init__(self, link: Link, on_frame: Callable[[Frame], None]) -> None:
         self.link = link
-        self.reader = new_reader(greeted=False)
+        self.reader = FrameReader(greeted=False)
         self.outbox: deque[list[Buffer]] = deque()
         self.writing = Exclusive()
         self.reading = Exclusive()

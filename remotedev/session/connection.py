@@ -12,9 +12,8 @@ from typing import Any
 from ..doorbell import Doorbell
 from ..errors import WorkerLost
 from ..links.base import Link
-from ..protocol.framing import encode
 from ..wire import messages
-from ..wire.frames import BadFrame, Buffer, Frame, Kind, from_json
+from ..wire.frames import BadFrame, Buffer, Frame, Kind, encode, from_json
 from . import reports
 from .channel import Channel
 from .threads import ThreadState

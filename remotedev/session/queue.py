@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from ..doorbell import Doorbell
 from ..protocol import pickling
-from ..protocol.framing import encode
-from ..wire.frames import Buffer, Kind
+from ..wire.frames import Buffer, Kind, encode
 from ..wire.messages import WINDOW_BYTES, WINDOW_COMMANDS, Message, Op, Request
 from . import waits
 from .compression import Compressor

@@ -11,7 +11,6 @@ from ..doorbell import Doorbell
 from ..errors import RemoteError
 from ..links.base import Link
 from ..protocol.values import Decoder
-from ..transfer.pending_chunks import PendingChunks
 from ..wire.calls import Call
 from ..wire.frames import BadFrame
 from ..wire.messages import (
@@ -44,7 +43,6 @@ class Session:
         threads: int | None,
         timeout: float,
         heartbeat: float,
-        cache: str | None = None,
         on_end: Callable[[], None],
         recover: Callable[["Session", list[str] | None], None],
     ) -> None:
@@ -59,14 +57,14 @@ class Session:
         self._round_trips = 0
         self._threads = Threads(self._end_thread)
         self.thread = self._threads.current
-        wake, pending_chunks = Doorbell(), PendingChunks(self, cache or "")
-        self.pending_chunks = None if cache is None else pending_chunks
+        self.pending_chunks: Any = None  # Set where the worker has a cache of weights.
+        wake = Doorbell()
         self._connection = Connection(
             name,
             link,
             heartbeat,
             self._find_ticket,
-            find_entry=pending_chunks.find,
+            find_entry=lambda key: self.pending_chunks.find(key),
             on_backlog=wake.ring,
             on_end=self._stop,
         )
@@ -79,9 +77,7 @@ class Session:
         self.submit = self._queue.submit
         self.flush = self._queue.flush
         self.try_flush = self._queue.try_flush
-        self.throttle = (
-            self._queue.flush_if_due
-        )  # Waits if the worker is too far behind, as an op does.
+        self.throttle = self._queue.flush_if_due  # Waits if the worker is too far behind.
         self.position, self.ops = self._queue.position, self._queue.ops
         self.release = self._queue.release  # The callback of this session's `HandleRef`s.
         self.lane = self._queue, self._queue.items  # The compiled core's `submit`.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..protocol.tensors import assemble, disassemble, has_parts, meta_of, packed
 from ..tensors.storage import session_of
-from . import transfers
+from . import downloads
 
 _CODE = type, types.ModuleType, types.FunctionType, types.MethodType, types.GeneratorType
 _CONTAINERS = list, dict, set
@@ -31,17 +31,17 @@ _collector = _Collector()
 os.register_at_fork(after_in_child=_collector.__init__)  # type: ignore[misc]
 
 
-def _start(tensor: Tensor, downloads: list[Callable[[], object]]) -> Tensor:
-    """A CPU tensor, which has its values once the `downloads` have been called."""
+def _start(tensor: Tensor, due: list[Callable[[], object]]) -> Tensor:
+    """A CPU tensor, which has its values once the functions in `due` have been called."""
     if session_of(tensor) is None:
         return tensor.detach().to("cpu", copy=True)
     if has_parts(tensor):
         form, parts = disassemble(tensor)
-        return assemble(form, [_start(part, downloads) for part in parts])
+        return assemble(form, [_start(part, due) for part in parts])
     dtype, shape, strides = packed(meta_of(tensor))[:3]
     with torch.inference_mode(False):  # The collecting thread could not write to such a tensor.
         local = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    downloads.append(transfers.start_download(local, tensor))
+    due.append(downloads.start_download(local, tensor))
     return local
 
 
@@ -67,12 +67,12 @@ def _search(value: Any) -> tuple[list[Tensor], dict[int, Any]]:
 
 def fetch(value: Any) -> "Future[Any]":
     """A future of `value` with CPU copies of its tensors, as they are now. It does not wait."""
-    downloads: list[Callable[[], object]] = []
+    due: list[Callable[[], object]] = []
     tensors, memo = _search(value)
-    result = copy.deepcopy(value, memo | {id(x): _start(x, downloads) for x in tensors})
+    result = copy.deepcopy(value, memo | {id(x): _start(x, due) for x in tensors})
 
     def finish() -> Any:
-        for download in downloads:
+        for download in due:
             download()
         return result
 

@@ -6,9 +6,9 @@ An entry may have been damaged or evicted, so its bytes stay here until the work
 import threading
 from collections import ChainMap, deque
 from collections.abc import Callable
-from typing import Any
 
 from ..session.connection import Ticket
+from ..session.session import Session
 from ..wire.frames import Buffer
 from ..wire.messages import LISTED_DIGITS, Echo, ListCache
 
@@ -17,7 +17,7 @@ _MOST_GROUPS = 4
 
 
 class PendingChunks:
-    def __init__(self, session: Any, folder: str) -> None:
+    def __init__(self, session: Session, folder: str) -> None:
         self._session, self._folder = session, folder
         self._known: set[str] | None = None
         self._open: dict[str, Buffer] = {}

@@ -21,7 +21,7 @@ def _key(chunk: Tensor) -> Any:
     return address_of(chunk), meta_of(chunk)
 
 
-class _ReadAhead:
+class _Prefetch:
     def __init__(self, chunks: Iterator[Tensor], request: Callable[[Tensor], Ticket]) -> None:
         self.has_waited = False
         self._chunks, self._request = chunks, request
@@ -55,7 +55,7 @@ class _ReadAhead:
 
 
 class _ThreadState(threading.local):
-    current: _ReadAhead | None = None
+    current: _Prefetch | None = None
 
 
 thread = _ThreadState()
@@ -68,7 +68,7 @@ def during(
     if thread.current:
         return action()
     try:
-        thread.current = _ReadAhead(chunks, request)
+        thread.current = _Prefetch(chunks, request)
         return action()
     finally:
         thread.current = None

@@ -9,15 +9,10 @@ that buffer by line pass a frame on at once.
 import json
 import struct
 import zlib
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 Buffer = bytes | bytearray | memoryview
-Digest = Callable[
-    [Buffer], Buffer
-]  # Stands for a large blob in its checksum. Both ends agree on it.
-
 # Whatever a login script prints comes before this line, and frames come after it.
 GREETING = b"\n<remotedev frames>\n"
 MAX_SECTION = 16 << 20
@@ -70,12 +65,12 @@ def from_json(meta: Buffer) -> Any:
         raise BadFrame(f"a message is not JSON ({error})") from None
 
 
-def _checksum(meta: Buffer, blob: Buffer, digest: Digest) -> int:
-    return zlib.crc32(meta, zlib.crc32(blob if len(blob) < _SMALL else digest(blob)))
+def _checksum(meta: Buffer, blob: Buffer) -> int:
+    return zlib.crc32(meta, zlib.crc32(blob))
 
 
-def _one_frame(kind: int, route: int, meta: Buffer, blob: Buffer, digest: Digest) -> list[Buffer]:
-    checksum = _checksum(meta, blob, digest)
+def _one_frame(kind: int, route: int, meta: Buffer, blob: Buffer) -> list[Buffer]:
+    checksum = _checksum(meta, blob)
     fields = _FIELDS.pack(_MAGIC, kind, route, len(meta), len(blob), checksum)
     header = fields + zlib.crc32(fields).to_bytes(4, "little")
     if len(blob) < _SMALL:
@@ -83,18 +78,16 @@ def _one_frame(kind: int, route: int, meta: Buffer, blob: Buffer, digest: Digest
     return [header, blob, b"".join((meta, b"\n"))]
 
 
-def encode(
-    kind: int, meta: Buffer, blob: Buffer = b"", route: int = 0, *, digest: Digest = memoryview
-) -> list[Buffer]:
+def encode(kind: int, meta: Buffer, blob: Buffer = b"", route: int = 0) -> list[Buffer]:
     """The buffers to write, in order and with nothing between them, for one message."""
     if len(meta) <= MAX_SECTION and len(blob) <= MAX_SECTION:
-        return _one_frame(kind, route, meta, blob, digest)
+        return _one_frame(kind, route, meta, blob)
     meta, blob = memoryview(meta), memoryview(blob)
     buffers = []
     while len(meta) > MAX_SECTION or len(blob) > MAX_SECTION:
-        buffers += _one_frame(Kind.PART, 0, meta[:MAX_SECTION], blob[:MAX_SECTION], digest)
+        buffers += _one_frame(Kind.PART, 0, meta[:MAX_SECTION], blob[:MAX_SECTION])
         meta, blob = meta[MAX_SECTION:], blob[MAX_SECTION:]
-    return buffers + _one_frame(kind | _ENDS_PARTS, route, meta, blob, digest)
+    return buffers + _one_frame(kind | _ENDS_PARTS, route, meta, blob)
 
 
 def decompressed(frame: Frame) -> Frame:
@@ -119,8 +112,7 @@ def unwritten(buffers: list[Buffer], written: int) -> list[Buffer]:
 class FrameReader:
     """Does no I/O: read into `space()`, then tell `advance` how many bytes came."""
 
-    def __init__(self, *, greeted: bool, digest: Digest = memoryview) -> None:
-        self._digest = digest
+    def __init__(self, *, greeted: bool) -> None:
         self.greeted = greeted
         self.noise = b""
         self._scratch = memoryview(bytearray(_SMALL))
@@ -179,7 +171,7 @@ class FrameReader:
     def _finish(self, body: memoryview, frames: list[Frame]) -> None:
         _, kind, route, _, blob_size, checksum, _ = self._fields
         blob, meta = body[:blob_size], body[blob_size:-1]
-        if body[-1] != 10 or checksum != _checksum(meta, blob, self._digest):
+        if body[-1] != 10 or checksum != _checksum(meta, blob):
             raise BadFrame("a frame is garbled: its checksum does not match")
         if kind != _PART and not kind & _ENDS_PARTS:
             frames.append(Frame(kind, route, meta, blob))

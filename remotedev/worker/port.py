@@ -11,8 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from ..doorbell import Doorbell
 from ..protocol.exchange import Exchange
-from ..protocol.framing import encode, new_reader
-from ..wire.frames import BadFrame, Buffer, Frame, Kind, decompressed, to_json
+from ..wire.frames import BadFrame, Buffer, Frame, FrameReader, Kind, decompressed, encode, to_json
 from ..wire.messages import (
     ErrorReport,
     Event,
@@ -47,7 +46,7 @@ class Port:
         self.exchange = Exchange(route, self._notify, self._await_news)
         self._source = source
         self._write = write
-        self._reader = new_reader(greeted=True)
+        self._reader = FrameReader(greeted=True)
         self._reading = threading.Lock()
         self._batches: deque[Frame] = deque()
         self._running_ticket: int | None = None

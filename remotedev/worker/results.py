@@ -10,9 +10,10 @@ import torch
 
 from ..protocol import internals
 from ..protocol.tensors import HANDLE_MASK, disassemble, has_parts, is_wrapper, meta_of
+from ..protocol.trees import leaves_of
 from ..protocol.values import Encoder, NotPlain, class_name
 from ..wire import messages
-from .runner import Runner, flattened
+from .runner import Runner
 from .store import Store
 
 
@@ -173,7 +174,7 @@ def run_and_describe(store: Store, runner: Runner, command: messages.Op) -> tupl
             return (value,)
         if type(value) is bytearray:
             return None, value
-    if any(torch.is_tensor(item) and not is_describable(item) for item in flattened(value)):
+    if any(torch.is_tensor(item) and not is_describable(item) for item in leaves_of(value)):
         raise NotImplementedError(
             "remote devices do not support quantized or mkldnn tensors. Use them in dev.run()."
         )

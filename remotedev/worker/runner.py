@@ -23,6 +23,7 @@ from ..protocol.tensors import (
     is_dense,
     meta_of,
 )
+from ..protocol.trees import leaves_of
 from ..wire.messages import Op
 from .failures import Effects
 from .store import Opaque, Store, alias, interned
@@ -30,18 +31,6 @@ from .unrolling import unrolled
 
 Getter = Callable[[Op], Any]
 _CALLS_BEFORE_UNROLLING = 3
-
-
-def flattened(value: Any) -> list[Any]:
-    if not isinstance(value, (tuple, list)):
-        return [value]
-    flat = []
-    for item in value:
-        if isinstance(item, (tuple, list)):
-            flat += flattened(item)
-        else:
-            flat.append(item)
-    return flat
 
 
 class Runner:
@@ -121,7 +110,7 @@ class Runner:
         chosen = [
             args[key] if isinstance(key, int) else kwargs[key] for key in self.template.written
         ]
-        return [tensor for tensor in flattened(chosen) if tensor is not None]
+        return [tensor for tensor in leaves_of(chosen) if tensor is not None]
 
     def run(self, command: Op) -> None:
         args, kwargs = self.arguments(command)
@@ -135,7 +124,7 @@ class Runner:
             self._unroll(type(result) is Tensor or not self.outputs)
         if not self.outputs:
             return
-        results = [result] if type(result) is Tensor else flattened(result)
+        results = [result] if type(result) is Tensor else leaves_of(result)
         if self._may_alias:
             given = [args[index] for index, _ in self._arg_getters]
             self._separate(results, [given, list(kwargs.values())])
@@ -153,7 +142,7 @@ class Runner:
 
     def _unroll(self, is_one_tensor: bool) -> None:
         """The checks that one call settles for good are behind it."""
-        names = {"function": self.function, "conform": _conform, "flattened": flattened}
+        names = {"function": self.function, "conform": _conform, "leaves_of": leaves_of}
         if flat := unrolled(self.template, self._store, is_one_tensor, **names):
             vars(self)["run"] = flat
 
@@ -180,7 +169,7 @@ class Runner:
 
         One that the kernel left on the host, such as attention's seed, must stay there.
         """
-        given = _storages_of(flattened(arguments))
+        given = _storages_of(leaves_of(arguments))
         if not self._is_aten and _are_apart([results[each[0]] for each in self.outputs], given):
             return
         taken = {identity: [range(sys.maxsize)] for identity in given}

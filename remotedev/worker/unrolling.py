@@ -30,7 +30,7 @@ def _compiled(source: str) -> CodeType:
 def unrolled(
     template: Template, store: Store, is_one_tensor: bool, **names: Any
 ) -> Callable[[Op], None] | None:
-    """`names` are the runner's `function`, `conform` and `flattened`. No value becomes source."""
+    """`names` are the runner's `function`, `conform` and `leaves_of`. No value becomes source."""
     names |= {"table": store.table, "get": store.table.get, "view": store.view}
     positions = itertools.count(1)
 
@@ -48,7 +48,7 @@ def unrolled(
             return value
         if kind != Slot.TENSOR:
             raise _Irregular
-        layout = named(interned(detail))
+        meta = named(interned(detail))
         return f"(e[1] if (e := get({value})) and e[0] is {meta} else view({value}, {meta}))"
 
     try:
@@ -57,7 +57,7 @@ def unrolled(
     except _Irregular:
         return None
     call = f"function({', '.join(words + [f'**{{{pair}}}' for pair in pairs])})"
-    source = f"def run(c):\n    r = {call if is_one_tensor else f'flattened({call})'}"
+    source = f"def run(c):\n    r = {call if is_one_tensor else f'leaves_of({call})'}"
     for index, meta, opaque in template.outputs or ():
         source += _OUTPUT.format(
             result="r" if is_one_tensor else f"r[{index:d}]",

@@ -58,9 +58,7 @@ def test_timm(dev, name):
     assert_agrees(program, dev, rtol=1e-3, atol=1e-4)
 
 
-def test_ultralytics_drops_no_detection_on_a_slow_link(monkeypatch, tmp_path):
-    monkeypatch.setenv("YOLO_OFFLINE", "true")  # No telemetry, and no look at the network.
-    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+def test_ultralytics_drops_no_detection_on_a_slow_link():
     from ultralytics.utils import nms
 
     def program(device):

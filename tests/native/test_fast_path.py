@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import remotedev
 from remotedev import RemoteDevice, WorkerLost
-from remotedev.native.choice import is_compiled
+from remotedev.native.choice import compiled, is_compiled
 from remotedev.ops import dispatch
 from remotedev.protocol import settings
 from remotedev.session.handles import live
@@ -175,3 +175,9 @@ def test_a_choice_follows_its_arguments_gradients_and_switches(dev):
         return results
 
     assert_agrees(program, dev)
+
+
+def test_a_cpp_exception_in_the_core_is_raised_and_aborts_nothing(dev):
+    with pytest.raises(RuntimeError, match="no_such_op"):
+        compiled().register_redirect_fast_path("no_such_op", for_autograd=False)
+    assert torch.ones(1, device=dev).item() == 1

@@ -12,6 +12,7 @@ from torch import nn
 
 import remotedev
 from remotedev import DataParallel, RemoteDevice, WorkerLost
+from remotedev.transfer import peer_copies
 
 from ..conftest import spawned
 from ..support import assert_same, bad_lookup, counting, eventually, host, train
@@ -136,9 +137,9 @@ def test_data_parallel_with_any_batch(dev, other, batch, direct):
 def test_data_parallel_moves_weights_in_a_few_copies(dev, other):
     def messages(depth):
         model = DataParallel(nn.Sequential(*(nn.Linear(2, 2) for _ in range(depth))), [dev, other])
-        before = remotedev.transfer.peer_copies.next_copy()
+        before = peer_copies.next_copy()
         model(torch.ones(4, 2)).sum().backward()
-        return remotedev.transfer.peer_copies.next_copy() - before
+        return peer_copies.next_copy() - before
 
     assert messages(1) == messages(20)
 

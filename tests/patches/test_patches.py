@@ -3,16 +3,19 @@
 import ast
 import functools
 import importlib
+import itertools
 import multiprocessing.reduction
 import re
+import sys
 from operator import attrgetter
 
 import pytest
 import torch
 
 from remotedev import RemoteError
-from remotedev.patches.table import PATCHES
-from remotedev.protocol.internals import private, torch_version
+from remotedev.cuda_mode import table as cuda_table
+from remotedev.patches import table
+from remotedev.protocol.internals import private
 
 from ..support import ROOT, run_script
 
@@ -24,20 +27,57 @@ MAY_USE_PRIVATE_NAMES = {"protocol/internals.py", "internals.py", "links/rpc/lin
 PRIVATE_NAMES = {
     name for text in SOURCES.values() for name in re.findall(r'private\(\s*"(torch[\w.]+)"', text)
 }
-TARGETS = [
-    t
-    for patch in PATCHES
-    if torch_version() >= patch.since
-    for t in patch.targets.split()
-    if t.startswith(("torch:", "torch."))
-]
+TARGETS = {
+    f"{module}:{path}": (module, path)
+    for patch in (*table.PATCHES, *cuda_table.PATCHES)
+    for module, path in patch.places()
+    if not patch.may_add
+}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_torch_still_has_what_we_patch(target):
-    module, _, path = target.partition(":")
+def is_of_a_library(target):
+    return target.split(":")[0].split(".")[0] not in ("torch", *sys.stdlib_module_names)
+
+
+def assert_exists(target):
+    module, path = TARGETS[target]
     *parents, name = path.split(".")
-    assert hasattr(functools.reduce(getattr, parents, importlib.import_module(module)), name)
+    assert hasattr(functools.reduce(getattr, parents, importlib.import_module(module)), name), (
+        target
+    )
+
+
+def test_torch_still_has_what_we_patch():
+    """`tests/libraries` checks the rest."""
+    for target in itertools.filterfalse(is_of_a_library, TARGETS):
+        assert_exists(target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ['RemoteDevice("w")', 'remotedev.as_cuda("w/cpu")'])
+def test_the_tables_list_every_attribute_that_is_replaced(start):
+    run_script(f"""
+        from remotedev.cuda_mode.table import PATCHES as FOR_CUDA
+        from remotedev.patches.table import PATCHES
+        remotedev.spawn("w")
+
+        def attributes():
+            modules = [m for n, m in sys.modules.items() if not n.startswith(("remotedev", "__"))]
+            classes = [v for m in modules for v in vars(m).values() if type(v) is type]
+            return {{(id(o), k): (o, k, v) for o in modules + classes for k, v in vars(o).items()}}
+
+        before = attributes()
+        {start}
+        listed = {{path.split(".")[-1] for p in PATCHES + FOR_CUDA for _, path in p.places()}}
+        listed.add("step")  # Two rows wrap it in every optimizer and scheduler.
+        changed = [
+            (owner, name)
+            for key, (owner, name, value) in attributes().items()
+            if key in before and callable(before[key][2]) and before[key][2] is not value
+        ]
+        assert len(changed) > 30
+        assert not [each for each in changed if each[1] not in listed], changed
+    """)
 
 
 @pytest.mark.parametrize("name", sorted(PRIVATE_NAMES))

@@ -15,11 +15,27 @@ from remotedev.protocol.internals import torch_version
 from ..support import assert_agrees, counting, eventually
 
 
+def signature_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
 @pytest.mark.parametrize("name", sorted(set(torch.cuda.__all__)))
 def test_each_name_of_torch_cuda_is_provided_or_refused_with_a_reason(dev, name):
+    theirs = getattr(torch.cuda, name)
     if not hasattr(torch.remote, name):
         with pytest.raises(AttributeError, match=r"has no \w+: \w|needs torch"):
             getattr(torch.remote, name)
+    elif inspect.isfunction(theirs):  # Each way to call CUDA's function must suit ours.
+        ours, parameters = inspect.signature(getattr(torch.remote, name)), signature_of(theirs)
+        assert ours.bind(*parameters) is not None
+        assert ours.bind(**dict.fromkeys(parameters)) is not None
+    else:
+        ours = getattr(torch.remote, name)
+        assert (type(ours) is type(theirs)) or (inspect.isclass(ours) and inspect.isclass(theirs))
+
+
+TWINS = dict.fromkeys(["current_device_idx", "current_device_index"], "current_device")
 
 
 def accelerator_functions():
@@ -33,14 +49,29 @@ def accelerator_functions():
 def test_each_function_of_torch_accelerator_works(dev, module, name):
     function = getattr(importlib.import_module(module), name)
     if name == "Graph":
-        with pytest.raises(RuntimeError, match="cannot capture graphs"):
+        with pytest.raises(RuntimeError, match="Graph is not supported"):
             function()
     elif not inspect.ismodule(function):
         takes_index = name in ("set_device_idx", "set_device_index", "device_index")
         given = [torch.Stream(dev)] if name == "set_stream" else [dev.index] * takes_index
         with torch.remote.stream(torch.remote.default_stream(dev)):
-            returns_nothing = name.startswith(("set_", "reset_", "empty_", "synchronize"))
-            assert (function(*given) is None) == returns_nothing
+            answer, twin = function(*given), getattr(torch.remote, TWINS.get(name, name), None)
+            if name.startswith(("set_", "reset_", "empty_", "synchronize")):
+                assert answer is None
+                assert torch.remote.current_device() == dev.index
+            elif name == "current_accelerator":
+                assert answer.type == dev.type
+            elif name == "get_device_capability":
+                assert torch.bfloat16 in answer["supported_dtypes"]
+            elif name == "get_memory_info":
+                assert answer[1] == torch.remote.mem_get_info()[1]
+            elif name == "device_index":
+                with torch.remote.device(0), answer:
+                    assert torch.remote.current_device() == dev.index
+            elif name == "memory_stats":
+                assert answer["allocated_bytes.all.current"] == torch.remote.memory_allocated()
+            else:
+                assert answer == twin()
 
 
 def test_memory(dev):
@@ -99,7 +130,7 @@ def test_events_follow_and_time_the_workers_work(dev, held_up, generic):
     eventually(torch.remote.current_stream(dev).query)
 
 
-def test_streams_are_labels(dev):
+def test_streams_share_one_queue(dev):
     side, x = torch.remote.Stream(dev), torch.ones(2, device=dev, requires_grad=True)
     side.wait_stream(torch.remote.current_stream(dev))
     with torch.remote.stream(side):

@@ -67,7 +67,7 @@ def test_a_notebook_session(kernel):
 
 
 SLOW_MOVE = """
-    from remotedev.kernels import progress
+    from remotedev.transfer import progress
     progress._DELAY_SECONDS = 0
     remotedev.spawn("w")
     layers = [torch.nn.Linear(500, 500, bias=False) for _ in range(8)]

@@ -1,6 +1,5 @@
 """Frames and messages, fuzzed with fixed seeds."""
 
-import random
 import struct
 import zlib
 
@@ -8,10 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remotedev.protocol import framing
-from remotedev.protocol.framing import encode, new_reader
 from remotedev.wire import frames
-from remotedev.wire.frames import BadFrame, Kind
+from remotedev.wire.frames import BadFrame, FrameReader, Kind, encode
 from remotedev.wire.messages import Event, Progress, parse
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -41,7 +38,7 @@ def feed(reader, stream, step=1 << 16):
 )
 def test_frames_survive_noise_and_any_split(noise, sent, step):
     stream = noise + frames.GREETING + stream_of(sent)
-    assert list(feed(new_reader(greeted=False), stream, step)) == sent
+    assert list(feed(FrameReader(greeted=False), stream, step)) == sent
 
 
 @seeded
@@ -50,13 +47,13 @@ def test_a_changed_byte_is_always_noticed(sent, data):
     stream = stream_of(sent)
     stream[data.draw(st.integers(0, len(stream) - 1))] ^= data.draw(st.integers(1, 255))
     with pytest.raises(BadFrame, match="garbled"):
-        list(feed(new_reader(greeted=True), stream))
+        list(feed(FrameReader(greeted=True), stream))
 
 
 @seeded
 @given(messages, st.data())
 def test_a_truncated_stream_yields_only_whole_frames(sent, data):
-    stream, reader = stream_of(sent), new_reader(greeted=True)
+    stream, reader = stream_of(sent), FrameReader(greeted=True)
     kept = data.draw(st.integers(0, len(stream) - 1))
     received = list(feed(reader, stream[:kept]))
     assert received == sent[: len(received)] != sent
@@ -66,16 +63,16 @@ def test_a_truncated_stream_yields_only_whole_frames(sent, data):
 def test_an_oversized_frame_is_refused_before_anything_is_allocated():
     fields = struct.pack("<4sBIIII", b"\xf5RDV", Kind.REPLY, 0, 0, 2**32 - 1, 0)
     with pytest.raises(BadFrame, match="oversized"):
-        list(feed(new_reader(greeted=True), fields + zlib.crc32(fields).to_bytes(4, "little")))
+        list(feed(FrameReader(greeted=True), fields + zlib.crc32(fields).to_bytes(4, "little")))
 
 
 def test_a_long_message_is_split_and_joined():
     sent = [(b"m" * (frames.MAX_SECTION + 5), b"b" * (2 * frames.MAX_SECTION + 1)), (b"next", b"")]
-    assert list(feed(new_reader(greeted=True), stream_of(sent))) == sent
+    assert list(feed(FrameReader(greeted=True), stream_of(sent))) == sent
 
 
 def test_an_event_survives():
-    assert parse(Event, Progress(1, 2, True).as_json()) == Progress(1, 2, True)
+    assert parse(Event, Progress(1, 2).as_json()) == Progress(1, 2)
 
 
 @pytest.mark.parametrize(
@@ -86,25 +83,9 @@ def test_an_event_survives():
         '["Nothing",{}]',
         '["Exited",{}]',
         '["Exited",{"code":"1"}]',
-        '["End",{"number":1}]',
+        '["EndThread",{}]',
     ],
 )
 def test_anything_but_a_well_formed_event_is_refused(text):
     with pytest.raises(BadFrame):
         parse(Event, text.encode())
-
-
-@pytest.mark.parametrize(
-    ("size", "distance"), [(4096, 4096), (8, 8), (8, 509 * 8), (4096, 1 << 19)]
-)
-def test_a_large_frames_checksum_sees_order(size, distance):
-    blob = random.Random(0).randbytes(1 << 20)
-    data = bytearray().join(framing.encode(Kind.BATCH, b"", bytearray(blob)))
-    one, other = slice(1025, 1025 + size), slice(1025 + distance, 1025 + distance + size)
-    data[one], data[other] = data[other], data[one]
-    reader = framing.new_reader(greeted=True)
-    with pytest.raises(BadFrame, match="checksum"):
-        while data:
-            count = min(len(data), len(space := reader.space()))
-            space[:count], data = data[:count], data[count:]
-            reader.advance(count)

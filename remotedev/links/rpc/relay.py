@@ -16,8 +16,7 @@ from typing import Any
 import torch
 from torch.distributed import rpc
 
-from ...protocol.framing import encode, new_reader
-from ...wire.frames import GREETING, BadFrame, Buffer, Frame, Kind, unwritten
+from ...wire.frames import GREETING, BadFrame, Buffer, Frame, FrameReader, Kind, encode, unwritten
 from ...wire.messages import Fatal
 from ..process import ProcessLink
 
@@ -128,7 +127,7 @@ class Relay:
                     self._backlog -= 1
 
     def _drain(self) -> None:
-        reader, greeted, probe = new_reader(greeted=False), False, None
+        reader, greeted, probe = FrameReader(greeted=False), False, None
         try:
             while True:
                 if self._link.wait_readable(1.0):

@@ -34,6 +34,8 @@ int PyDict_DelItem(PyObject*, PyObject*);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
 int PyObject_RichCompareBool(PyObject*, PyObject*, int);
+extern PyObject* PyExc_RuntimeError;
+void PyErr_SetString(PyObject*, const char*);
 void PyErr_Fetch(PyObject**, PyObject**, PyObject**);
 void PyErr_NormalizeException(PyObject**, PyObject**, PyObject**);
 int PyException_SetTraceback(PyObject*, PyObject*);

@@ -17,7 +17,8 @@ from ...protocol.tensors import (
     memory_order,
     meta_of,
 )
-from .prediction import Output, leaves_of, map_leaves
+from ...protocol.trees import leaves_of, map_leaves
+from .prediction import Output
 
 _SMALL = 8  # Larger numbers are sizes rather than dimensions or modes.
 

@@ -1,20 +1,20 @@
 """Predicts the metadata of an op's results, so that the client need not wait for them.
 
-In order of preference: a rule, a rehearsal, meta or fake tensors. What these cannot predict, and
+`_QUICK` and `_FAKING` list the predictors in order of preference. What these cannot predict, and
 what they think is a mistake, is put to the worker, so every error is the device's own.
 """
 
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 
 from ... import internals
-from ...protocol.internals import tree_map
-from ...protocol.tensors import TensorMeta, has_parts, meta_of, set_lazy_bits, tensors_in
+from ...protocol.tensors import TensorMeta, has_parts, meta_of, set_lazy_bits
+from ...protocol.trees import map_leaves, map_tensors, tensors_in
 from ...tensors.targets import TYPE, Target
 from .. import tables
 from ..operators import Operator
@@ -33,21 +33,8 @@ class Output:
     meta: TensorMeta
 
 
-def map_leaves(function: Callable[[Any], Any], results: Any) -> Any:
-    if isinstance(results, (list, tuple)):
-        mapped = [map_leaves(function, item) for item in results]
-        return mapped if isinstance(results, list) else tuple(mapped)
-    return function(results)
-
-
-def leaves_of(results: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, results)
-    return leaves
-
-
 def outputs_of(results: Any) -> Any:
-    return map_leaves(lambda x: Output(meta_of(x)) if torch.is_tensor(x) else x, results)
+    return map_tensors(lambda tensor: Output(meta_of(tensor)), results)
 
 
 def predict(
@@ -70,7 +57,7 @@ def predict(
     if _may_resize(operator, args) or indexed_writes.is_doubtful(operator, args):
         raise AskWorker(learn=learn)
     try:
-        result, is_faked = _outputs(operator, target, args, kwargs)
+        result, is_faked = _outputs(_Call(operator, target, args, kwargs))
     except internals.DATA_DEPENDENT:
         raise AskWorker(learn=False) from None
     except Exception:
@@ -133,46 +120,85 @@ def _has_doubtful_dtypes(operator: Operator, tensors: list[torch.Tensor]) -> boo
     return len(set(dtypes)) > 1 or not dtypes[0].is_floating_point
 
 
-def _outputs(
-    operator: Operator, target: Target, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, bool]:
-    """Also says whether it took fake tensors."""
-    run = meta_thread.run if operator.is_large else meta_thread.run_brief  # A graph takes fakes.
-    try:
-        return run(lambda: outputs_of(_without_fakes(operator, target, args, kwargs))), False
-    except structured.NotStructured:
+class _Call(NamedTuple):
+    operator: Operator
+    target: Target
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+def _outputs(call: _Call) -> tuple[Any, bool]:
+    """Also says whether it took meta or fake tensors."""
+    run = meta_thread.run if call.operator.is_large else meta_thread.run_brief  # A graph is slow.
+    if (result := run(partial(_first_of, _QUICK, call))) is not NotImplemented:
+        return result, False
+    return meta_thread.run(partial(_first_of, _FAKING, call)), True
+
+
+def _first_of(predictors: list[Callable[..., Any]], call: _Call) -> Any:
+    """A predictor returns NotImplemented for a call that it does not cover."""
+    for predictor in predictors:
+        if (result := predictor(*call)) is not NotImplemented:
+            return outputs_of(result)
+    return NotImplemented
+
+
+def _by_own_predictor(operator: Operator, _: Target, args: Any, kwargs: Any) -> Any:
+    if operator.op is not None:
+        return NotImplemented
+    if operator.predictor is None or (result := operator.predictor(args, kwargs)) is None:
+        raise AskWorker(learn=operator.learnable)
+    return result
+
+
+def _by_rule(operator: Operator, _: Target, args: Any, kwargs: Any) -> Any:
+    rule = shape_rules.RULES.get(operator.name)
+    return NotImplemented if not rule or (result := rule(*args, **kwargs)) is None else result
+
+
+def _in_place_on_lists(operator: Operator, _: Target, args: Any, kwargs: Any) -> Any:
+    """Fake tensors would take a second over a large model, to find only that shapes match."""
+    if not operator.base.startswith(("_foreach", "_fused", "_amp")) or operator.returned:
+        return NotImplemented
+    lists = [[t.shape for t in tensors_in(arg)] for arg in args if type(arg) is list]
+    fits = operator.base.startswith("_fused") or all(each in (lists[0], []) for each in lists)
+    return None if fits and not operator.is_out_variant else NotImplemented
+
+
+def _as_factory(operator: Operator, _: Target, args: Any, kwargs: Any) -> Any:
+    if not (operator.is_factory and operator.base):
+        return NotImplemented
+    unseeded = {"generator": None} if "generator" in kwargs else {}
+    return operator.op(*args, **kwargs | unseeded | {"device": "meta", "pin_memory": False})
+
+
+def _as_structured(*call: Any) -> Any:
+    with contextlib.suppress(structured.NotStructured):
+        return structured.predict(*call)
+    return NotImplemented
+
+
+def _with_meta_tensors(operator: Operator, _: Target, args: Any, kwargs: Any) -> Any:
+    with contextlib.suppress(Exception):  # Fake tensors have the last word.
         if _suits_meta(operator, args):
-            with contextlib.suppress(Exception):  # Fake tensors have the last word.
-                return meta_thread.run(
-                    lambda: outputs_of(_on_meta(operator.op, args, kwargs))
-                ), True
-        # Fake convolutions ask the client's own cuDNN, which it may not have.
-        kind = "cpu" if operator.base.startswith("convolution") else target.device.type
-        return meta_thread.run(
-            lambda: outputs_of(with_fakes(operator.op, kind, args, kwargs))
-        ), True
+            return _on_meta(operator.op, args, kwargs)
+    return NotImplemented
 
 
-def _without_fakes(
-    operator: Operator, target: Target, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
-    if operator.op is None:
-        if operator.predictor is None or (result := operator.predictor(args, kwargs)) is None:
-            raise AskWorker(learn=operator.learnable)
-        return result
-    if operator.name in shape_rules.RULES:
-        if (result := shape_rules.RULES[operator.name](*args, **kwargs)) is not None:
-            return result
-    if operator.base.startswith(("_foreach", "_fused", "_amp")) and not operator.returned:
-        # Fake tensors would take a second over a large model, to find only that shapes match.
-        lists = [[t.shape for t in tensors_in(arg)] for arg in args if type(arg) is list]
-        matching = all(shapes in (lists[0], []) for shapes in lists)
-        if not operator.is_out_variant and (matching or operator.base.startswith("_fused")):
-            return None
-    if operator.is_factory and operator.base:
-        unseeded = {"generator": None} if "generator" in kwargs else {}
-        return operator.op(*args, **kwargs | unseeded | {"device": "meta", "pin_memory": False})
-    return structured.predict(operator, target, args, kwargs)
+def _with_fake_tensors(operator: Operator, target: Target, args: Any, kwargs: Any) -> Any:
+    # Fake convolutions ask the client's own cuDNN, which it may not have.
+    kind = "cpu" if operator.base.startswith("convolution") else target.device.type
+    return with_fakes(operator.op, kind, args, kwargs)
+
+
+_QUICK: list[Callable[..., Any]] = [
+    _by_own_predictor,
+    _by_rule,
+    _in_place_on_lists,
+    _as_factory,
+    _as_structured,
+]
+_FAKING: list[Callable[..., Any]] = [_with_meta_tensors, _with_fake_tensors]
 
 
 def _suits_meta(operator: Operator, args: Sequence[Any]) -> bool:
@@ -196,13 +222,11 @@ def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Quicker than fake tensors, which also take seconds to import the compiler."""
 
     def meta(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return list(map(meta, value))
         if isinstance(value, torch.device):
             return torch.device("meta")
         return _meta_like(value) if isinstance(value, torch.Tensor) else value
 
-    return op(*meta(args), **{name: meta(value) for name, value in kwargs.items()})
+    return op(*map_leaves(meta, args), **map_leaves(meta, kwargs))
 
 
 @cache
@@ -234,7 +258,7 @@ def with_fakes(
 
     with internals.quiet_fake_tensors():
         mode = _fake_mode()
-        args, kwargs = tree_map(fake, (list(args), kwargs))
+        args, kwargs = map_leaves(fake, (args, kwargs))
         before = list(map(meta_of, fakes))
         with mode:
             result = function(*args, **kwargs)

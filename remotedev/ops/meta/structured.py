@@ -15,6 +15,7 @@ import torch
 from ... import internals
 from ...protocol.internals import native_callable
 from ...protocol.tensors import HANDLE_STEP, meta_of, set_lazy_bits
+from ...protocol.trees import map_tensors
 from ...session import handles
 from ...tensors import targets
 from ...tensors.storage import factory_for
@@ -76,16 +77,10 @@ def predict(operator: Operator, target: Target, args: Sequence[Any], kwargs: dic
         raise NotStructured
     meta_target = _meta_target(target.index)
 
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(stand_in, value))
-        return (
-            _placeholder(meta_target, value)
-            if torch.is_tensor(value) and not value.is_cpu
-            else value
-        )
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_cpu else _placeholder(meta_target, tensor)
 
-    args, kwargs = stand_in(list(args)), {name: stand_in(value) for name, value in kwargs.items()}
+    args, kwargs = map_tensors(stand_in, (args, kwargs))
     try:
         targets.thread.meta_target = meta_target
         return step(operator, args, kwargs)

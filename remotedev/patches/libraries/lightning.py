@@ -10,7 +10,7 @@ import torch
 from ...runtime.device_module import devices, memory
 from ...tensors import targets
 from ...tensors.targets import TYPE
-from ..replacements import around
+from ..patch import around
 from .models import device_of
 
 

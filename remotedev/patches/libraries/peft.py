@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...tensors.targets import TYPE
-from ..replacements import around
+from ..patch import around
 
 
 @around

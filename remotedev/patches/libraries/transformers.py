@@ -9,7 +9,7 @@ import torch
 from ...runtime.device_module import devices, random
 from ...tensors import targets
 from ...tensors.targets import TYPE
-from ..replacements import around
+from ..patch import around
 from .models import device_of
 
 _RNG_FILE = "remote_rng_state.pth"

@@ -4,9 +4,9 @@ import inspect
 import math
 from typing import Any
 
-from ...protocol.tensors import tensors_in
+from ...protocol.trees import tensors_in
 from ...tensors.targets import TYPE
-from ..replacements import around
+from ..patch import around
 
 
 @around

@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ...protocol import internals
-from ..runner import flattened
+from ...protocol.trees import leaves_of
 
 
 @dataclass
@@ -93,7 +93,7 @@ def forward(
     items = iter(flat)
     rebuilt = [[next(items) for _ in a] if isinstance(a, list) else next(items) for a in args]
     with torch.autocast(args[0].device.type, autocast) if autocast else contextlib.nullcontext():
-        outputs = list(flattened(find(name)(*rebuilt, **kwargs)))
+        outputs = list(leaves_of(find(name)(*rebuilt, **kwargs)))
     if not needs_grad:
         return outputs
     token = token_for([flat[position] for position in needs_grad], outputs, outputs[0].device)
