@@ -8,12 +8,17 @@ import ctypes
 _DEVICE_SIDE_ASSERT = 710
 
 
+def is_loaded():
+    """Whether this process's GPUs are null ones."""
+    return hasattr(ctypes.CDLL(None), "nullcuda_start_recording")
+
+
 def start_recording():
     ctypes.CDLL(None).nullcuda_start_recording()
 
 
 def stop_recording():
-    """A line for each thing asked of a GPU: kernel, library, copy, memset, sync or graph."""
+    """A line for each thing asked of a GPU: kernel, library, collective, copy, sync and so on."""
     stop = ctypes.CDLL(None).nullcuda_stop_recording
     stop.restype = ctypes.c_char_p
     return stop().decode().splitlines()

@@ -1,6 +1,7 @@
 """Builds the library that takes the place of CUDA's. It needs Linux, g++ and CUDA's headers."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import re
@@ -12,10 +13,10 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 LIBRARY = "libcuda.so.1"
 REPLACED = re.compile(
-    r"__cuda|cuda|cublas|cudnn|cusolver|cusparse(?!Lt)|cufft|nvrtc|cu(?!File|pti|rand)[A-Z]"
+    r"__cuda|cuda|cublas|cudnn|cusolver|cusparse(?!Lt)|cufft|nvrtc|nccl|cu(?!File|pti|rand)[A-Z]"
 )
 HOUSEKEEPING = re.compile(
-    r"^(__cuda|cuda|nvrtc|cu[A-Z])|Create|Destroy|Set|Get|Restore|[bB]ufferSize|Algo|Plan"
+    r"^(__cuda|cuda|nvrtc|nccl|cu[A-Z])|Create|Destroy|Set|Get|Restore|[bB]ufferSize|Algo|Plan"
 )
 # Which argument of a cuDNN size query receives the answer, where it is not the seventh.
 SIZE_IS_ARGUMENT = {
@@ -28,14 +29,20 @@ SIZE_IS_ARGUMENT = {
 
 def environment():
     """The variables that put a process on the null GPUs."""
+    folder = built()
     return {
-        "LD_PRELOAD": str(built() / LIBRARY),
+        "LD_PRELOAD": str(folder / LIBRARY),
         "PYTHONPATH": str(ROOT),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        # What an autotuner picks here is chance, and must not be remembered for a real GPU.
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
         "TORCH_CUDNN_V8_API_DISABLED": "1",
         "USE_PYTORCH_KERNEL_CACHE": "0",
     }
 
 
+@functools.cache
 def built():
     packages = Path(importlib.util.find_spec("torch").origin).parents[1]
     libraries = sorted((packages / "torch/lib").glob("lib*.so"))

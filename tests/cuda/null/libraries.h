@@ -152,4 +152,20 @@ cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t, cudnnRNNDescriptor_t, cud
   return CUDNN_STATUS_SUCCESS;
 }
 
+// cuDNN's graph API, as far as attention needs it: each graph has one engine, and no workspace.
+cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t,
+                                           cudnnBackendDescriptor_t* out) {
+  *out = calloc(1, 8);
+  return CUDNN_STATUS_SUCCESS;
+}
+cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t) { return CUDNN_STATUS_SUCCESS; }
+cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t, cudnnBackendAttributeName_t,
+                                       cudnnBackendAttributeType_t type, int64_t room,
+                                       int64_t* count, void* values) {
+  size_t width = type == CUDNN_TYPE_INT64 ? 8 : type == CUDNN_TYPE_INT32 ? 4 : 0;
+  if (count) *count = width || type == CUDNN_TYPE_BACKEND_DESCRIPTOR;
+  if (values) memset(values, 0, room * width);
+  return CUDNN_STATUS_SUCCESS;
+}
+
 }  // extern "C"

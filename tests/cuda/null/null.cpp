@@ -1,8 +1,12 @@
 // Only the calls whose answers torch needs are written out. build.py generates the rest.
 // These are the controls, for __init__.py and the generated stubs.
 
+#include "collectives.h"
+#include "driver.h"
 #include "libraries.h"
+#include "memory.h"
 #include "runtime.h"
+#include "streams.h"
 
 extern "C" {
 

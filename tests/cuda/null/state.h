@@ -2,30 +2,37 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 #include <unordered_map>
+#include <utility>
 #include <vector>
+
+#include "models.h"
 
 namespace {
 
-constexpr double BUS_BYTES_PER_SECOND = 25e9;  // PCIe 4.0 x16
-constexpr size_t LARGEST_REAL_DEVICE_COPY = 1 << 20;
-constexpr int PINNED = -1, MOST_DEVICES = 8;
+constexpr int PINNED = -1;
 
 struct Block {
   size_t size;
   int device;
+  // The host faults on a device's addresses, as on a real GPU. The bytes lie this much further on.
+  size_t guard;
 };
 struct Graph {
+  cudaStreamCaptureMode mode;
+  std::thread::id thread;
+  int device;
   long kernels = 0;
+  bool is_invalidated = false;
 };
 struct Stream {
   double done_at = 0;
@@ -42,6 +49,8 @@ struct State {
   std::unordered_map<const void*, const char*> kernel_names;
   std::vector<Stream*> streams[MOST_DEVICES];
   Stream default_streams[MOST_DEVICES];
+  std::set<Graph*> captures;  // Those under way.
+  bool has_peer_access[MOST_DEVICES][MOST_DEVICES] = {};
   size_t allocated[MOST_DEVICES] = {};
   double kernel_seconds = 0;
   bool recording = false;
@@ -53,7 +62,7 @@ State& state() {
   static State* it = new State;
   return *it;
 }
-#define LOCKED std::lock_guard<std::recursive_mutex> guard(state().lock)
+#define LOCKED std::lock_guard<std::recursive_mutex> held(state().lock)
 
 thread_local int current = 0;
 thread_local struct {
@@ -62,19 +71,7 @@ thread_local struct {
   cudaStream_t stream;
 } pushed;
 thread_local cudaStream_t library_stream = nullptr;
-
-long setting(const char* name, long otherwise) {
-  const char* text = getenv(name);
-  return text ? atol(text) : otherwise;
-}
-int device_count() {
-  static int n = std::min<long>(setting("NULLCUDA_DEVICES", 2), MOST_DEVICES);
-  return n;
-}
-size_t capacity() {
-  static size_t n = size_t(setting("NULLCUDA_MEMORY_MB", 40960)) << 20;
-  return n;
-}
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -100,7 +97,26 @@ void compute(cudaStream_t handle, long kernels) {
   }
   occupy(handle, kernels * state().kernel_seconds);
 }
+// Says whether any capture under way was chosen.
+template <class Chooses>
+bool invalidate_captures(Chooses chooses) {
+  LOCKED;
+  bool any = false;
+  for (Graph* graph : state().captures)
+    if (chooses(*graph)) any = graph->is_invalidated = true;
+  return any;
+}
+// For calls such as a wait or an allocation, which a capture's mode may forbid.
+bool is_barred_by_capture() {
+  if (capture_mode == cudaStreamCaptureModeRelaxed) return false;
+  return invalidate_captures([](Graph& graph) {
+    if (graph.thread == std::this_thread::get_id())
+      return graph.mode != cudaStreamCaptureModeRelaxed;
+    return graph.mode == cudaStreamCaptureModeGlobal && capture_mode == cudaStreamCaptureModeGlobal;
+  });
+}
 cudaError_t wait_until(double time, const char* what) {
+  if (is_barred_by_capture()) return cudaErrorStreamCaptureUnsupported;
   note(std::string("sync ") + what);
   if (time > now()) std::this_thread::sleep_for(std::chrono::duration<double>(time - now()));
   return state().fault;
@@ -116,38 +132,4 @@ cudaError_t launch(const void* kernel, dim3 grid, cudaStream_t stream) {
   compute(stream, 1);
   return state().fault;
 }
-const Block* block_of(const void* pointer) {
-  LOCKED;
-  auto after = state().blocks.upper_bound(static_cast<const char*>(pointer));
-  if (after == state().blocks.begin()) return nullptr;
-  --after;
-  return static_cast<const char*>(pointer) < after->first + after->second.size ? &after->second
-                                                                               : nullptr;
-}
-bool on_device(const void* pointer) {
-  auto* block = block_of(pointer);
-  return block && block->device != PINNED;
-}
-cudaError_t allocate(void** out, size_t size, int device) {
-  LOCKED;
-  size = std::max<size_t>(size, 1);
-  if (device != PINNED && state().allocated[device] + size > capacity())
-    return cudaErrorMemoryAllocation;
-  *out = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-              -1, 0);
-  if (*out == MAP_FAILED) return cudaErrorMemoryAllocation;
-  state().blocks[static_cast<char*>(*out)] = {size, device};
-  if (device != PINNED) state().allocated[device] += size;
-  return cudaSuccess;
-}
-cudaError_t release(void* pointer) {
-  LOCKED;
-  auto found = state().blocks.find(static_cast<char*>(pointer));
-  if (found == state().blocks.end()) return cudaSuccess;
-  if (found->second.device != PINNED) state().allocated[found->second.device] -= found->second.size;
-  munmap(pointer, found->second.size);
-  state().blocks.erase(found);
-  return cudaSuccess;
-}
-
 }  // namespace
