@@ -38,6 +38,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** out, unsig
   return cudaSuccess;
 }
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+// NVRTC asks for private tables, to reach the driver's cache. Told no, it compiles without one.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuDriverGetVersion(int* version) {
   *version = CUDART_VERSION;
   return CUDA_SUCCESS;
