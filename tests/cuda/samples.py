@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
+import re
 import warnings
 from unittest import mock
 
@@ -14,6 +15,15 @@ from ..samples import module_db, moved, op_db, reordered, samples_of, tracked
 from .observing import count, metadata, recording, work
 
 SAMPLES = 3
+NEED_A_REAL_GPU = re.compile(
+    # These size their work by what cuSOLVER or cuSPARSE answer, or need a compiler.
+    r"linalg|sparse|jiterator|triton|^(lu|qr|svd|cholesky|geqrf|ormqr|pca_|pinverse|logdet"
+    r"|triangular_solve|matrix_exp|histogram|repeat_interleave|bincount|unique|nonzero|argwhere"
+    r"|masked_select|torch\.ops)"
+    # Every sample of these reads a value.
+    r"|^(item|allclose|corrcoef|cov|masked_scatter|norm.nuc)$|(?i:ctc_?loss|gaussian_?nll)"
+    r"|multi_head_attention_forward|space.tensor_overload"
+)
 # By name: the dtype, autocast's dtype, and the form of the inputs.
 MODES = {
     "float32": (torch.float32, None, "plain"),

@@ -7,14 +7,9 @@ from . import samples
 from .observing import difference, there
 
 LEFT_OUT = re.compile(
-    # These size their work by what cuSOLVER or cuSPARSE answer, or need a compiler.
-    r"linalg|sparse|jiterator|triton|^(lu|qr|svd|cholesky|geqrf|ormqr|pca_|pinverse|logdet"
-    r"|triangular_solve|matrix_exp|histogram|repeat_interleave|bincount|unique|nonzero|argwhere"
-    r"|masked_select|torch\.ops)"
-    # Every sample of these reads a value.
-    r"|^(item|allclose|corrcoef|cov|masked_scatter|norm.nuc)$|(?i:ctc_?loss|gaussian_?nll)|multi_head_attention_forward|space.tensor_overload"
-    r"|^sgn$"  # Its gradient is a tensor of zeros that CUDA need not fill, and we do.
-    r"|meshgrid"  # Its samples differ from process to process.
+    samples.NEED_A_REAL_GPU.pattern
+    + r"|^sgn$"  # Its gradient is a tensor of zeros that CUDA need not fill, and we do.
+    + r"|meshgrid"  # Its samples differ from process to process.
 )
 
 
