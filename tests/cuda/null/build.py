@@ -31,7 +31,7 @@ def environment():
     """The variables that put a process on the null GPUs."""
     folder = built()
     return {
-        "LD_PRELOAD": str(folder / LIBRARY),
+        "LD_PRELOAD": ":".join(map(str, [folder / LIBRARY, *folder.glob("libnvrtc.so.*")])),
         "PYTHONPATH": str(ROOT),
         "TRITON_LIBCUDA_PATH": str(folder),
         # What an autotuner picks here is chance, and must not be remembered for a real GPU.
@@ -73,6 +73,18 @@ def compile_into(folder, packages, libraries):
     stubs.write_text(heading + "".join(map(stub, sorted(missing))))
     run("gcc", "-fPIC", "-c", stubs, "-o", folder / "stubs.o")
     run("g++", "-shared", f"-Wl,-soname,{LIBRARY}", *folder.glob("*.o"), "-o", folder / LIBRARY)
+    for real in packages.glob("nvidia/*/lib/libnvrtc.so.*"):
+        alias_in(folder, real.name)
+
+
+def alias_in(folder, name):
+    """Torch opens NVRTC by name, and the real one takes seconds over kernels that never run.
+
+    This library of that name is empty, so each lookup goes on to the one that it depends on.
+    """
+    (versions := folder / "versions.map").write_text(f"{name} {{}};")
+    options = f"-Wl,-soname,{name},--version-script,{versions},--no-as-needed"
+    run("gcc", "-shared", options, folder / LIBRARY, "-o", folder / name)
 
 
 def stub(name):
