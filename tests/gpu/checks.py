@@ -21,6 +21,12 @@ STEPS = 6  # Remotedev takes its fastest path from the fifth call of a kind.
 FLOAT32_TRAINING, HALF = 2e-3, 5e-2
 
 
+def generator_state(side):
+    """CUDA keeps its seed and offset on the host. As text, they are compared on a null GPU too."""
+    state = side.module.get_rng_state().tolist() if side.hardware == "cuda" else None
+    return {"generator's state": str(state)}
+
+
 @check(tolerance=0)
 def copies(side):
     large = torch.randint(256, (24 << 20,), dtype=torch.uint8)
@@ -65,7 +71,7 @@ def common_operators(side):
 @check(cases=MODELS, tolerance=FLOAT32_TRAINING)
 def training(side, model):
     trainer = Trainer(side, *MODELS[model]())
-    return trainer.results([trainer.step() for _ in range(STEPS)])
+    return trainer.results([trainer.step() for _ in range(STEPS)]) | generator_state(side)
 
 
 def amp_cases(side):
@@ -84,7 +90,7 @@ def amp_training(side, case):
         trainer.backward(trainer.inputs, trainer.labels)
         next(trainer.model.parameters()).grad.fill_(torch.inf)
         trainer.update()
-    return trainer.results([*losses, trainer.step()])
+    return trainer.results([*losses, trainer.step()]) | generator_state(side)
 
 
 @check(tolerance=0)
@@ -107,7 +113,8 @@ def seeds(side):
     found["own generator"] = draws(generator=generator), draws(), draws(generator=generator)
     x = ones.clone().requires_grad_()
     y = checkpoint(lambda x: F.dropout(x, 0.5), x, use_reentrant=False)
-    return found | {"checkpoint": (y, torch.autograd.grad(y, x, ones), draws())}
+    found["checkpoint"] = y, torch.autograd.grad(y, x, ones), draws()
+    return found | generator_state(side)
 
 
 @check(cases=["in forward", "before the optimizer"], tolerance=FLOAT32_TRAINING)
@@ -165,7 +172,7 @@ def graphs(side, model):
     for _ in range(3):
         trainer.labels.copy_(trainer.labels.roll(1))  # A replay must read its inputs anew.
         losses.append(replay().clone())
-    return trainer.results(losses)
+    return trainer.results(losses) | generator_state(side)
 
 
 @check(tolerance=1e-5)
