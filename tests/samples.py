@@ -22,9 +22,9 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def parametrize_with_slice(metafunc, cases, share, always=()):
-    """One case in `share`, always the same ones and those named, or all of them with `--full`."""
+    """The cases named and one in `share` of the rest, always the same, or all with `--full`."""
     share = 1 if metafunc.config.getoption("--full") else share
-    chosen = [name for name in cases if zlib.crc32(name.encode()) % share == 0 or name in always]
+    chosen = [n for n in cases if n in always or (share and zlib.crc32(n.encode()) % share == 0)]
     metafunc.parametrize("case", [cases[name] for name in chosen], ids=chosen)
 
 

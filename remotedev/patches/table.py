@@ -119,6 +119,11 @@ PATCHES = [
         optimizers.guard_schedulers,
     ),
     Patch(
+        "torch.optim.swa_utils:AveragedModel.update_parameters",
+        "its count is on the CPU, and may have to be undone after a late error",
+        optimizers.guard_average,
+    ),
+    Patch(
         "torch:Tensor.__setattr__",
         "an assignment to .grad or .data may have to be undone after a late error",
         assignments.watch_setattr,

@@ -20,6 +20,7 @@ from ..tensors.replies import Reply
 from ..tensors.targets import TYPE, Target
 from ..transfer import downloads
 from ..wire.calls import Call, CallResults
+from . import aliases
 from .changes import Edits
 from .pickling import Packer, Proxies
 
@@ -75,6 +76,7 @@ def start(
     arguments = packer.pack((tuple(args), kwargs), "an argument")
     if packer.companions:
         packer.pack(packer.companions[:], "a module")
+    aliases.join_copies(packer)
     mirrors = [mirror.outgoing(packer) for mirror in packer.mirrors]
     autocast = torch.get_autocast_dtype(TYPE.name) if torch.is_autocast_enabled(TYPE.name) else None
     request = kind(

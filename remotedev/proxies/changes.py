@@ -3,6 +3,7 @@
 A reply can only put data into objects that the call was given. It names no code.
 """
 
+import enum
 import functools
 import gc
 import io
@@ -21,6 +22,7 @@ from ..protocol.values import Decoder
 from ..tensors import targets
 from ..tensors.storage import session_of
 from ..wire.calls import Changes
+from . import aliases
 from .pickling import Packer
 from .scopes import StandIn
 
@@ -47,7 +49,7 @@ class Edits:
             for number, value in packer.memo.copy().values()
         }
         made: list[Any] = []
-        decoder.tags |= {"sent": self._data, "made": made.__getitem__}
+        decoder.tags |= {"sent": self._data, "made": made.__getitem__, "member": self._member}
         for kind, detail in changes["made"]:
             is_sent = type(detail) is list and detail[0] == "factory sent"
             made.append(_MAKERS[kind](self._sent[detail[1]] if is_sent else decoder.decode(detail)))
@@ -73,6 +75,11 @@ class Edits:
         if isinstance(self._sent[number], _CODE):
             raise TypeError("a change may not refer to code")
         return self._sent[number]
+
+    def _member(self, number: int, name: str) -> Any:
+        if not isinstance(kind := self._sent[number], enum.EnumMeta):
+            raise TypeError("only an enumeration has members")
+        return kind.__members__[name]
 
     def apply(self) -> None:
         if lost := self._lost or self._temporary():
@@ -180,6 +187,11 @@ class Edits:
             return
         if isinstance(target, bytearray):
             target[:] = value
+        elif aliases.shares_memory(target, self._sent.values()):
+            raise RemoteError(
+                "the call changed a NumPy array that shares memory with another array or tensor "
+                "of the call, but the worker had separate copies. Pass only one of them."
+            )
         elif (target.shape, target.dtype) == (value.shape, value.dtype):
             target[...] = value
         else:

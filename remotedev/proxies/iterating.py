@@ -32,9 +32,14 @@ class RemoteIterable:
                 f"iterate takes a function or class that builds the iterable, not {factory!r:.80}"
             )
         self._target = target
-        self._source, self._is_iterator, self._restarts = calls.call(
-            _packer(target), "hold", (factory, *args), kwargs, watch=False
+        packer = _packer(target)
+        self._source, self._is_iterator, restarts, prefetches = calls.call(
+            packer, "hold", (factory, *args), kwargs, watch=False
         )
+        # Items that are made ahead would miss the loop's changes to what both can reach.
+        kinds = {each[0] for i, each in enumerate(packer.attachments) if i not in packer.originals}
+        is_separate = kinds <= {"code", "device"}
+        self._reads_ahead = prefetches or (is_separate and (self._is_iterator or restarts))
         self._begun: _Pass | None = None
 
     def __len__(self) -> int:
@@ -51,8 +56,7 @@ class RemoteIterable:
 
     def _current(self) -> "_Pass":
         if self._begun is None:
-            reads_ahead = self._is_iterator or self._restarts
-            self._begun = _Pass(self._target, self._source.begin(), reads_ahead)
+            self._begun = _Pass(self._target, self._source.begin(), self._reads_ahead)
         return self._begun
 
 

@@ -110,6 +110,8 @@ class RemoteModule(nn.Module):
         self._mirror.copies.forget((self._number, name))
         packer = _packer_for(value, self._mirror.target)
         calls.call(packer, "setattr", (self, name, value), {}, watch=False)
+        if not isinstance(value, objects.RemoteObject):
+            self._mirror.copies.lend((self._number, name), value)  # The caller may edit it later.
 
     def __delattr__(self, name: str) -> None:
         if name in vars(self):

@@ -72,6 +72,7 @@ class Assignment(journal.Entry):
             if is_buffer:
                 self.place[self.name] = undo.restored(old)
             elif tensor is not None:
+                undo.lost_good_writes |= not (self.is_move or undo.has_failed(tensor))
                 tensor.data = undo.restored(old)
 
 

@@ -91,6 +91,13 @@ class Step(Entry):
         self.changes[:] = self._snapshot.changes(self.session)
         self.end, self.size = self.session.position(), len(self.changes)
 
+    def split(self) -> None:
+        """Journal the changes so far as a step of their own, and begin again."""
+        earlier = type(self)(self.session, self.owner(), [])
+        earlier.start, earlier._snapshot = self.start, self._snapshot
+        earlier.finish()
+        self.begin()
+
     def finish(self) -> None:
         self.take_changes()
         del self._roots, self._snapshot

@@ -1,4 +1,4 @@
-"""Journals the steps of optimizers, schedulers and gradient scalers."""
+"""Journals the steps of optimizers, schedulers, gradient scalers and averaged models."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .. import internals
+from ..protocol.internals import own_buffers
 from ..session.session import Session
 from ..tensors import targets
 from ..tensors.targets import TYPE, Target
@@ -68,7 +69,7 @@ def guarded_step(step: Callable[..., Any], spread_errors: Callable[[list[Target]
             return step(optimizer, *args, **kwargs)
         for session in workers:
             _check_before_step(session, optimizer)
-        roots = [optimizer.param_groups, optimizer.state]
+        roots = [optimizer.param_groups, optimizer.state, vars(optimizer)]
         steps: list[Step] = [_OptimizerStep(session, optimizer, roots) for session in workers]
         closure: Any = kwargs.get("closure", args[0] if args else None)
         has_begun = False
@@ -83,6 +84,8 @@ def guarded_step(step: Callable[..., Any], spread_errors: Callable[[list[Target]
                     each.start = each.session.position()
 
         def evaluate(*given: Any, **named: Any) -> Any:
+            for each in () if has_begun else steps:
+                each.split()
             loss = closure(*given, **named)
             begin()
             return loss
@@ -105,9 +108,7 @@ def _check_before_step(session: Session, optimizer: Optimizer) -> None:
             f"Attempting graph capture of step() for an instance of {type(optimizer).__name__} "
             "whose count of steps is on the CPU. Make it with capturable=True."
         )
-    if thread.owes_error:  # Otherwise every step would be skipped until the program read a value.
-        session.synchronize()
-        thread.owes_error = False
+    session.raise_owed_error()
 
 
 def guard_steps(spread_errors: Callable[[list[Target]], None], hook_step: Any) -> Any:
@@ -160,3 +161,15 @@ def guard_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
         return journal.run(steps, functools.partial(method, scaler, *args, **kwargs))
 
     return guarded
+
+
+def guard_average(update: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update)
+    def update_parameters(average: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return update(average, *args, **kwargs)
+        workers = _workers([each.device for each in average.parameters()])
+        steps = [Step(session, average, [own_buffers(average)]) for session in workers]
+        return journal.run(steps, functools.partial(update, average, *args, **kwargs))
+
+    return update_parameters

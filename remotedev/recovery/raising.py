@@ -12,7 +12,6 @@ from ..session import reports
 from ..session.interrupts import uninterrupted
 from ..session.session import Session
 from ..session.waits import user_frame
-from ..wire.messages import Damage
 from . import assignments
 from .assignments import Assignment, Backward
 from .journal import Step
@@ -26,14 +25,18 @@ def recover(session: Session, ids: list[str] | None) -> None:
     if ids and _will_be_swallowed():
         session.thread().owes_error = True
         return
-    damages = {}
+    undos = {}
     # A failure spreads through copies, but should be raised once.
     for each in session.and_partners() if ids else [session]:
         with contextlib.suppress(RemoteError):
-            damages[each] = each.assess(ids)
-    uninterrupted(_roll_back_all, damages, ids)
-    if ids and any(damage and damage["independent_writes"] for damage in damages.values()):
-        _warn_of_skipped_writes()
+            damage = each.assess(ids)
+            undos[each] = Undo(each, damage) if damage else None
+    uninterrupted(_roll_back_all, undos, ids)
+    if ids:
+        with contextlib.suppress(RemoteError):
+            session.alert_other_threads()
+        if any(undo and undo.lost_good_writes for undo in undos.values()):
+            _warn_of_skipped_writes()
 
 
 def _will_be_swallowed() -> bool:
@@ -46,12 +49,12 @@ def _will_be_swallowed() -> bool:
     return False
 
 
-def _roll_back_all(damages: dict[Session, Damage | None], ids: list[str] | None) -> None:
-    for session, damage in damages.items():
+def _roll_back_all(undos: dict[Session, Undo | None], ids: list[str] | None) -> None:
+    for session, undo in undos.items():
         try:
-            if damage:
+            if undo:
                 with internals.NoTorchFunction():
-                    _roll_back(Undo(session, damage))
+                    _roll_back(undo)
         finally:
             if ids:
                 session.acknowledge(ids)

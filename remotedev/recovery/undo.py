@@ -45,6 +45,7 @@ class Undo:
         self.session, self.position = session, damage["position"]
         self.older, self.unwritten = dict(damage["older"]), dict(damage["unwritten"])
         self.made, self.failed = set(damage["made"]), set(damage["failed"])
+        self.lost_good_writes = bool(damage["independent_writes"])
         self._planned: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self._storages: dict[int, Any] = {}
 

@@ -67,7 +67,7 @@ class Connection:
         self.loss_is_news = False  # Whether it was lost, and nothing has raised that yet.
         self.output = ""
         self.confirmed_commands = self.confirmed_bytes = 0
-        self.unraised = messages.Unraised([], [], False)
+        self.unraised = messages.Unraised([], [], [], False)
         self.warnings: deque[messages.Warned] = deque(maxlen=100)
         self._peers: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
         self._relaying = False  # Whether pieces for a peer may arrive while nobody waits here.

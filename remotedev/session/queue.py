@@ -77,8 +77,12 @@ class Queue:
         self.sender = threading.Thread(target=self._send_on_time, daemon=True, name="remotedev-out")
 
     def append(self, command: Op | Message) -> None:
-        item = command if type(command) is tuple else _packed(command)
-        self.items.append(item if get_ident() == MAIN else [self._threads.current(), item])
+        item: Any = command if type(command) is tuple else _packed(command)
+        if get_ident() != MAIN:
+            if (thread := self._threads.current()).owes_error and item is command:
+                self._threads.raise_owed()
+            item = [thread, item]
+        self.items.append(item)
 
     def submit(self, command: Op | Message, data: Buffer | None = None) -> None:
         """Queue an op, which may wait for room, or a command, which never waits.

@@ -55,7 +55,7 @@ class Session:
         self._partners: set[Session] = set()  # Those it has copied to or from.
         self._on_end, self._recover = on_end, recover
         self._round_trips = 0
-        self._threads = Threads(self._end_thread)
+        self._threads = Threads(self._end_thread, self.raise_owed_error)
         self.thread = self._threads.current
         self.pending_chunks: Any = None  # Set where the worker has a cache of weights.
         wake = Doorbell()
@@ -248,6 +248,20 @@ class Session:
         self.submit(Acknowledge(ids, [thread.number for thread in threads if thread.journal]))
         unraised = self._connection.unraised
         unraised.errors = [error for error in unraised.errors if error["id"] not in ids]
+
+    def alert_other_threads(self) -> None:
+        """One that lost work by the error just raised may never wait, as in a pool."""
+        if set(self._connection.unraised.threads) - {self.thread().number}:
+            self.drain()
+            for number in self._connection.unraised.behind:
+                if thread := self._threads.all.get(number):
+                    thread.owes_error = True
+
+    def raise_owed_error(self) -> None:
+        """Otherwise every write would be skipped until this thread read a value."""
+        if (thread := self.thread()).owes_error and not thread.is_capturing:
+            thread.owes_error = False
+            self.synchronize()
 
     def _take_error(self, error: Any) -> Exception:
         try:

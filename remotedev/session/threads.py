@@ -16,7 +16,7 @@ class ThreadState:
         self.journal: deque[Any] = deque()  # The entries of `recovery.journal`, oldest first.
         self.journal_size = 0
         self.unfinished: list[Any] = []  # Entries whose calls have yet to return.
-        self.owes_error = False  # Whether one was raised where a handler would swallow it.
+        self.owes_error = False  # Whether it should raise its error without being made to wait.
         self.is_capturing = False
         self.sent_ops = self.confirmed_ops = 0
 
@@ -39,8 +39,9 @@ class _Lifetime:
 
 
 class Threads:
-    def __init__(self, on_end: Callable[[], None]) -> None:
+    def __init__(self, on_end: Callable[[], None], raise_owed: Callable[[], None]) -> None:
         """`on_end` runs on each thread but the main one, as that ends."""
+        self.raise_owed = raise_owed
         self.main = ThreadState(0)
         self.all = {0: self.main}
         self.has_others = False

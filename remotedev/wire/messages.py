@@ -488,6 +488,7 @@ class Unraised(Event):
 
     threads: list[int]
     errors: list[Any]
+    behind: list[int]  # Those of the threads whose error another thread has raised.
     cost_writes: bool  # Whether a write to an older tensor was lost.
 
 

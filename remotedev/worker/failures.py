@@ -206,4 +206,5 @@ class Failures:
         waiting = (failure for window in self.windows.values() for failure in window.failures)
         errors = [failure.error for failure in (*self._of_ended_threads, *waiting)]
         costly = self._of_ended_threads or any(each.unwritten for each in self.windows.values())
-        self._announce(Unraised(list(self.windows), errors[:_MAX_PENDING], bool(costly)))
+        behind = [thread for thread, each in self.windows.items() if each.failures[0].was_raised]
+        self._announce(Unraised(list(self.windows), errors[:_MAX_PENDING], behind, bool(costly)))

@@ -1,5 +1,6 @@
 """Makes do with the Python that is there, and says at once what it lacks. It imports no torch."""
 
+import configparser
 import importlib
 import importlib.util
 import os
@@ -27,6 +28,12 @@ def provide(wheels, folder):
         if is_missing(wheel.name.partition("-")[0]):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(folder)
+    # A checkout that is not installed has no entry point for backend="remote".
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    (record := folder / "remotedev-0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: remotedev\nVersion: 0\n")
+    backends = setup["options.entry_points"]["torch_dynamo_backends"]
+    (record / "entry_points.txt").write_text(f"[torch_dynamo_backends]{backends}\n")
     sys.path.append(str(folder))
     paths = str(ROOT), str(folder), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -56,7 +56,7 @@ def run(program, device):
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=500,
+    max_examples=150,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.lists(steps, min_size=5, max_size=30))

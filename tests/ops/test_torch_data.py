@@ -1,11 +1,12 @@
 """Torch's own test data for operators, modules and optimizers, compared with the CPU.
 
-By default a slice runs. `--full` runs all of it.
+By default one case of every operator runs. `--full` runs them all.
 """
 
 import copy
 import itertools
 import re
+import zlib
 
 import pytest
 import torch
@@ -64,7 +65,15 @@ def pytest_generate_tests(metafunc):
         cases = {name: case for name, case in cases.items() if not NOTHING_TO_COMPARE.match(name)}
         if metafunc.config.getoption("--worker-python"):
             cases = {name: case for name, case in cases.items() if not NOT_IN_COMMON.match(name)}
-        parametrize_with_slice(metafunc, cases, 32, always=DTYPES_BY_DEVICE)
+        parametrize_with_slice(
+            metafunc, cases, None, always={*DTYPES_BY_DEVICE, *one_of_each(cases)}
+        )
+
+
+def one_of_each(cases):
+    """The dtype and form vary from operator to operator, and stay the same from run to run."""
+    by_operator = itertools.groupby(cases, lambda name: cases[name][0])
+    return [min(names, key=lambda name: zlib.crc32(name.encode())) for _, names in by_operator]
 
 
 def applies(op, dtype, form):

@@ -7,6 +7,7 @@ import signal
 import time
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 
@@ -76,3 +77,11 @@ def test_ctrl_c_loses_no_item(dev):
     with pytest.raises(KeyboardInterrupt):
         seen.extend(items)
     assert [*seen, *itertools.islice(items, 4)] == [1, 2, 3, 4, 5]
+
+
+def test_items_that_read_the_devices_tensors_are_not_made_ahead(dev):
+    weight, seen = torch.zeros((), device=dev), []
+    for item in dev.iterate(lambda: (weight.item() for _ in range(5))):
+        seen.append(item)
+        weight.add_(1)
+    assert seen == [0, 1, 2, 3, 4]

@@ -231,3 +231,14 @@ def test_it_follows_the_fast_path_switch(dev):
     finally:
         torch.backends.mha.set_fastpath_enabled(True)
     assert dev.run(torch.backends.mha.get_fastpath_enabled)
+
+
+def test_a_list_that_was_assigned_stays_the_modules_own(dev):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * sum(self.scales)
+
+    module, scales = RemoteModule(Scaled(), dev), [1]
+    module.scales = scales
+    scales.append(2)
+    assert module(torch.ones(1)).item() == 3

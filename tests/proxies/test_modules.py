@@ -179,6 +179,7 @@ def test_hugging_face_outputs_and_caches(dev):
     module, ids = RemoteModule(local, dev), torch.tensor([[1, 2, 3]])
     out, expected = module(ids, labels=ids), local(ids, labels=ids)
     assert type(out) is type(expected)
+    assert_same(*(m(ids, output_hidden_states=True).hidden_states for m in (module, local)))
     assert (module.device, module.config.n_embd) == (dev, 8)
     later = [
         m(ids, past_key_values=o.past_key_values).logits

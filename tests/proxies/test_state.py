@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import http
 import io
 import itertools
 import logging
@@ -327,3 +328,31 @@ def test_a_reply_cannot_plant_code(assigned):
     changes = {"made": [], "lost": [], "edits": [[["sent", 0], "attributes", [assigned], []]]}
     with pytest.raises((ValueError, BadFrame), match="may not"):
         Edits(packer, Decoder(), changes)
+
+
+def test_cpu_tensors_that_share_memory_do_so_in_the_call(dev):
+    def bump(whole, part, bits):
+        whole += 1
+        part += 1
+        return whole.sum().item(), bits[5].item()
+
+    results = []
+    for run in dev.run, lambda function, *args: function(*args):
+        whole = torch.zeros(9)[3:]
+        results.append((run(bump, whole, whole[1::2], whole.view(torch.int32)), whole.tolist()))
+    assert results[0] == results[1]
+
+
+def test_a_change_to_arrays_that_share_memory_is_refused(dev):
+    whole = numpy.zeros(4)
+    for other in whole[:2], torch.from_numpy(whole):
+        with pytest.raises(RemoteError, match="shares memory"):
+            dev.run(lambda a, b: a.fill(1), whole, other)
+    dev.run(lambda a, b: a.fill(1), whole[:2], whole[2:])
+    assert whole.tolist() == [1, 1, 0, 0]
+
+
+def test_a_member_of_an_enumeration_keeps_its_identity(dev):
+    state = {"now": http.HTTPStatus.OK}
+    dev.run(lambda: state.update(now=http.HTTPStatus.CREATED))
+    assert state["now"] is http.HTTPStatus.CREATED

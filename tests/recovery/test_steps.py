@@ -1,5 +1,6 @@
 """After a late error is caught, training is where it would be after catching it locally."""
 
+import contextlib
 import copy
 import gc
 import random
@@ -13,7 +14,7 @@ from torch.optim import lr_scheduler
 from remotedev.recovery import journal
 from remotedev.tensors import targets
 
-from ..support import assert_same, bad_lookup, counting, host
+from ..support import assert_agrees, assert_same, bad_lookup, counting, host
 
 pytestmark = pytest.mark.filterwarnings("ignore:in-place writes")
 LATE = IndexError, RuntimeError
@@ -27,10 +28,11 @@ class Rebinding(optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
+        self.calls = getattr(self, "calls", 0) + 1
         for group in self.param_groups:
             group["steps"] = group.get("steps", 0) + 1
             for p in group["params"]:
-                self.state[p]["mean"] = 0.5 * self.state[p].get("mean", 0) + p.grad
+                self.state[p]["mean"] = self.state[p].get("mean", 0) / self.calls + p.grad
                 p.data = p.data - group["lr"] / group["steps"] * self.state[p]["mean"]
 
 
@@ -317,3 +319,31 @@ def test_a_program_that_never_waits_gets_the_error_once_the_journal_is_full(dev,
         for _ in range(60):
             optimizer.step()
     assert optimizer.state[weight]["step"] == 100
+
+
+@pytest.mark.parametrize("labels", [(9, 0, 1), (0, 9, 1)])
+def test_an_averaged_model_counts_only_the_updates_that_ran(dev, labels):
+    def program(device):
+        model = nn.Linear(2, 2).to(device)
+        average, optimizer = optim.swa_utils.AveragedModel(model), optim.SGD(model.parameters(), 1)
+        for label in labels:
+            with contextlib.suppress(IndexError):
+                loss = F.cross_entropy(
+                    model(torch.ones(1, 2).to(device)), torch.tensor([label]).to(device)
+                )
+                loss.backward()
+                optimizer.step()
+                average.update_parameters(model)
+                loss.item()
+        return dict(average.state_dict())
+
+    assert_agrees(program, dev)
+
+
+def test_undoing_a_good_assignment_gives_the_warning_too(dev):
+    weight, backup = torch.zeros(1, device=dev), torch.ones(1, device=dev)
+    bad_lookup(dev)
+    weight.data = backup
+    with pytest.warns(RuntimeWarning, match="were skipped"), pytest.raises(IndexError):
+        dev.synchronize()
+    assert weight.item() == 0

@@ -144,3 +144,20 @@ def test_at_exit_it_fails_the_program_and_spares_its_files(tmp_path):
     done = subprocess.run(python_command(script), cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, (tmp_path / "log").read_text()) == (1, "kept")
     assert "never raised: IndexError" in done.stderr
+
+
+def test_a_pool_thread_that_never_waits_does_not_stay_behind(dev):
+    count, failed = torch.zeros((), device=dev), []
+
+    def task(number):
+        result = bad_lookup(dev) if number == 1 else torch.ones(1, device=dev)
+        count.add_(1)
+        return result.sum() + count
+
+    with ThreadPoolExecutor(1) as pool:
+        for number in range(5):
+            try:
+                pool.submit(task, number).result().item()
+            except IndexError:
+                failed.append(number)
+    assert (failed, count.item()) == ([1, 2], 3)

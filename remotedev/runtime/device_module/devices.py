@@ -1,6 +1,5 @@
 """Which devices there are, and what they are like."""
 
-import contextlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -74,8 +73,9 @@ def set_device(device: Any) -> None:
         core().choose_device(targets.index_of(device))
 
 
-def device_of(tensor: Any) -> contextlib.AbstractContextManager[None]:
-    return device(tensor.device if tensor.device.type == targets.TYPE.name else None)
+class device_of(device):
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.device.type == targets.TYPE.name else None)
 
 
 def synchronize(device: Any = None) -> None:

@@ -24,7 +24,6 @@ max_memory_reserved = max_memory_cached = asking("max_memory_reserved")
 mem_get_info = asking("mem_get_info")
 memory_allocated = asking("memory_allocated")
 memory_reserved = memory_cached = asking("memory_reserved")
-memory_snapshot = asking("memory_snapshot")
 memory_stats = asking("memory_stats")
 memory_stats_as_nested_dict = asking("memory_stats_as_nested_dict")
 memory_usage = asking("memory_usage")
@@ -39,6 +38,10 @@ def empty_cache() -> None:
     for target in targets.known():
         if target.is_open:
             query("empty_cache", target.index)
+
+
+def memory_snapshot(mempool_id: Any = None, include_traces: bool = True) -> Any:
+    return query("memory_snapshot", None, mempool_id, *[] if include_traces else [False])
 
 
 def memory_summary(device: Any = None, abbreviated: bool = False) -> str:

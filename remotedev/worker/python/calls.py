@@ -24,7 +24,7 @@ from . import iterables, streams
 from .changes import Watch
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
-from .unpickling import Unpickler, missing_package
+from .unpickling import Unpickler, missing_package, register_models
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -218,7 +218,9 @@ class Calls:
         except ModuleNotFoundError as error:
             raise missing_package(error) from None
         copies = [given.tensor for given in inputs.values() if given.is_copy]
-        memo = unpickler.memo.copy() if call.watch else {}
+        memo = unpickler.memo.copy()
+        register_models(memo.values())
+        memo = memo if call.watch else {}
         if call.keep_result:  # The copies are the new object's own, but its draws must not recur.
             memo = {n: each for n, each in memo.items() if generators.state_of(each) is not None}
         watch = Watch(memo, values, copies) if memo else None

@@ -3,6 +3,7 @@
 Both ends know each object by its number in the pickle's memo.
 """
 
+import enum
 import gc
 import itertools
 import operator
@@ -160,6 +161,9 @@ class Watch:
             is_code = isinstance(value, (types.MethodType, types.BuiltinFunctionType))
             if not is_code and type(value) is not tuple:
                 return ["sent", self._numbers[id(value)]]
+        if isinstance(value, enum.Enum) and id(type(value)) in self._numbers:
+            if value.name in type(value).__members__:
+                return ["member", self._numbers[id(type(value))], value.name]
         if type(value) not in _CONTAINERS:
             return None
         if id(value) not in self._made:

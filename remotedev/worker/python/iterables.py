@@ -12,14 +12,21 @@ from ...protocol.tensors import has_parts
 from ..transfer.uploads import copy_from_host
 
 
-def hold(factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple["Held", bool, bool]:
-    """The iterable, whether it is its own iterator, and whether each pass surely starts afresh."""
+def hold(
+    factory: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple["Held", bool, bool, bool]:
+    """The iterable, and whether it is an iterator, starts each pass afresh, and runs ahead."""
     iterable = factory(*args, **kwargs)
     if isinstance(iterable, DataLoader):
-        restarts = bool(iterable.num_workers) or not isinstance(iterable.dataset, IterableDataset)
-        return Held(iterable), False, restarts
+        restarts = not isinstance(iterable.dataset, IterableDataset)
+        return Held(iterable), False, restarts, bool(iterable.num_workers)
     restarts = isinstance(iterable, Collection) or not hasattr(iterable, "__iter__")
-    return Held(iterable), isinstance(iterable, Iterator) and not _rewinds(iterable), restarts
+    return (
+        Held(iterable),
+        isinstance(iterable, Iterator) and not _rewinds(iterable),
+        restarts,
+        False,
+    )
 
 
 def _rewinds(iterator: Any) -> bool:

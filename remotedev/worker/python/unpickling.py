@@ -4,6 +4,7 @@ import importlib
 import io
 import pickle
 import sys
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -45,3 +46,13 @@ def _if_installed(module: str, name: str | None) -> Any:
     except ImportError:
         return None
     return getattr(found, name) if name else found
+
+
+def register_models(objects: Iterable[Any]) -> None:
+    """Transformers records hidden states and router logits only for classes that it has built."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if (registry := getattr(library, "_CAN_RECORD_REGISTRY", None)) is not None:
+        for each in objects:
+            if issubclass(type(each), library.PreTrainedModel):  # type: ignore[union-attr]
+                key = str(type(each)) if type(registry) is dict else each
+                registry[key] = getattr(each, "_can_record_outputs", None)
