@@ -2,14 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
+NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist worksteal
+SAMPLES := tests/ops/test_torch_data.py
 CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/recovery/test_errors.py \
-	tests/ops/test_programs.py tests/session/test_interruptions.py tests/test_saved.py
+	tests/ops/test_programs.py tests/session/test_interruptions.py tests/patches/test_saving.py \
+	tests/runtime/test_random.py
 CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.cpp)
 
-.PHONY: demo test test-fallback test-cuda test-as-cuda test-slow test-all test-with test-mixed lint bench \
-	bench-null
+.PHONY: demo test test-slow test-samples test-as-cuda test-fallback test-cuda test-newest test-gpu test-all \
+	test-with test-mixed lint bench bench-null
 
 $(VENV)/.ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -22,11 +25,31 @@ $(CUDA_VENV)/.ready: setup.cfg
 	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 --editable '.[test,test-cuda]'
 	touch $@
 
+# It leaves remotedev out, so that it can download while tests run in this folder.
+$(NEWEST_VENV)/.ready:
+	$(PYTHON) -m venv $(NEWEST_VENV)
+	PIP_CONSTRAINT=/dev/null $(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade torch \
+		hypothesis numpy psutil pytest pytest-timeout pytest-xdist
+	touch $@
+
 demo: $(VENV)/.ready
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.ready
-	$(BIN)/python $(PYTEST) -m 'not slow' $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow' --ignore $(SAMPLES) $(ARGS)
+
+# The tests that start processes of their own, or move gigabytes.
+test-slow: $(VENV)/.ready
+	$(BIN)/python $(PYTEST) -m slow --ignore $(SAMPLES) $(ARGS)
+
+# Torch's own samples: at least one of every operator.
+test-samples: $(VENV)/.ready
+	$(BIN)/python $(PYTEST) $(SAMPLES) $(ARGS)
+
+# The tests that use a device, again in CUDA mode.
+test-as-cuda: $(VENV)/.ready $(CUDA_VENV)/.ready
+	$(BIN)/python $(PYTEST) --as-cuda -m 'not slow' $(ARGS)
+	$(CUDA_VENV)/bin/python $(PYTEST) --as-cuda tests/cuda tests/libraries $(ARGS)
 
 # The core tests as on a machine with no compiler.
 test-fallback: $(VENV)/.ready
@@ -36,14 +59,17 @@ test-fallback: $(VENV)/.ready
 test-cuda: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda tests/libraries $(ARGS)
 
-# Torch's samples, and the null GPUs' steps and samples, with remote devices that are called "cuda".
-test-as-cuda: $(VENV)/.ready $(CUDA_VENV)/.ready
-	$(BIN)/python $(PYTEST) --as-cuda tests/ops $(ARGS)
-	$(CUDA_VENV)/bin/python $(PYTEST) --as-cuda tests/cuda/test_steps.py tests/cuda/test_samples.py $(ARGS)
+# The torch that a new user gets.
+test-newest: $(NEWEST_VENV)/.ready
+	PIP_CONSTRAINT=/dev/null $(NEWEST_VENV)/bin/python -m pip install --quiet --editable .
+	$(NEWEST_VENV)/bin/remotedev doctor > $(NEWEST_VENV)/doctor.txt
+	cat $(NEWEST_VENV)/doctor.txt && grep -q 'core  *compiled' $(NEWEST_VENV)/doctor.txt
+	$(NEWEST_VENV)/bin/python $(PYTEST) -m 'not slow' tests/native/test_core.py tests/tensors \
+		tests/ops/test_programs.py tests/patches $(ARGS)
 
-# The tests that start many processes or move gigabytes.
-test-slow: $(VENV)/.ready
-	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+# For a machine with a real GPU. It uses PYTHON as it is, and no network.
+test-gpu:
+	$(PYTHON) -m tests.gpu $(ARGS)
 
 # Everything, with every sample, seed and moment where `test` takes a slice.
 test-all: $(VENV)/.ready
@@ -56,12 +82,12 @@ test-with:
 		> "$$(build/other/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
 	build/other/bin/python -c 'import torch; print("torch", torch.__version__)'
 	build/other/bin/python -m pip install --quiet --editable '.[test]'
-	build/other/bin/python $(PYTEST) -m 'not slow' $(ARGS)
+	build/other/bin/python $(PYTEST) -m 'not slow' --ignore $(SAMPLES) $(ARGS)
 
 # The operator samples with another torch at each end: make test-mixed WORKER=path [CLIENT=path]
 CLIENT ?= $(BIN)/python
 test-mixed: $(VENV)/.ready
-	'$(CLIENT)' $(PYTEST) tests/ops/test_torch_data.py --worker-python '$(WORKER)' --full \
+	'$(CLIENT)' $(PYTEST) $(SAMPLES) --worker-python '$(WORKER)' --full \
 		--samples 3 -k 'strided or channels' $(ARGS)
 
 lint: $(VENV)/.ready

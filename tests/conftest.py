@@ -29,7 +29,8 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run all of torch's test data")
     parser.addoption("--samples", type=int, help="how many samples of each case to compare")
     parser.addoption("--worker-python", help="another interpreter for the `dev` fixture's worker")
-    parser.addoption("--as-cuda", action="store_true", help='call the remote devices "cuda"')
+    parser.addoption("--as-cuda", action="store_true", help="run in CUDA mode")
+    parser.addoption("--list-files-in", help="append each file in which a test passed to this one")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,12 +39,22 @@ def device_type(request):
     if request.config.getoption("--as-cuda"):
         remotedev.spawn("other", threads=1)
         remotedev.as_cuda("other/cpu")
+        torch.remote = torch.cuda  # So that each test asks the module of its own mode.
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--as-cuda"):  # The others use no device of this process.
+        items[:] = [item for item in items if "other" in item.fixturenames]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--list-files-in"):
+        with open(path, "a") as file:
+            passed = terminalreporter.stats.get("passed", [])
+            file.writelines({f"{report.fspath}\n" for report in passed})
 
 
 def pytest_collection_finish():

@@ -11,6 +11,7 @@ import torch
 import remotedev
 from remotedev import ConnectError, RemoteDevice, RemoteError, WorkerLost
 from remotedev.connecting import specs
+from remotedev.native.base import TYPE
 
 from ..support import eventually, has_ended, run_command, run_script
 
@@ -54,7 +55,7 @@ def test_a_missing_device_lists_what_there_is(dev):
 
 def test_the_device_object(dev, other):
     placed = torch.ones(1, device=dev).device
-    assert (dev.type, dev.worker, dev.device) == ("remote", "main", torch.device("cpu"))
+    assert (dev.type, dev.worker, dev.device) == (TYPE.name, "main", torch.device("cpu"))
     assert isinstance(dev, torch.device)
     for same in (
         placed,
@@ -74,7 +75,7 @@ def test_the_device_module(dev):
     assert 0 < free <= total
     assert torch.remote.get_device_name(dev)
     with torch.remote.device(dev):
-        assert torch.ones(1, device="remote").device == dev
+        assert torch.ones(1, device=dev.type).device == dev
         assert torch.accelerator.memory_allocated() == torch.remote.memory_allocated(dev)
 
 

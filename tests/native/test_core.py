@@ -28,7 +28,7 @@ def in_new_thread(action):
 def test_tensors_land_on_the_current_device(dev):
     earlier = torch.accelerator.current_device_index()
     with torch.accelerator.device_index(dev.index):
-        assert torch.ones(1, device="remote").device == dev
+        assert torch.ones(1, device=dev.type).device == dev
         assert torch.remote.current_device() == dev.index
         assert in_new_thread(torch.remote.current_device) != dev.index
     assert torch.accelerator.current_device_index() == earlier != dev.index
@@ -37,7 +37,7 @@ def test_tensors_land_on_the_current_device(dev):
 @compiled_only
 def test_moves_and_streams_follow_the_current_device(dev):
     with torch.remote.device(dev):
-        assert torch.ones(1).to("remote").device == torch.tensor([1], device="remote").device == dev
+        assert torch.ones(1).to(dev.type).device == torch.tensor([1], device=dev.type).device == dev
         assert torch.accelerator.current_stream().device == dev
     assert torch.accelerator.device_count() == torch.remote.device_count()
 
@@ -46,9 +46,9 @@ def test_a_chosen_device_stays_chosen(dev):
     def choose():
         torch.accelerator.set_device_index(dev.index)
         torch.ones(1, device=RemoteDevice("other")).new_tensor([1]).sum().item()
-        with pytest.raises(RemoteError, match="there is no device remote:126"):
+        with pytest.raises(RemoteError, match=f"there is no device {dev.type}:126"):
             torch.accelerator.set_device_index(126)
-        return torch.empty(1, device="remote").device
+        return torch.empty(1, device=dev.type).device
 
     assert in_new_thread(choose) == dev
 

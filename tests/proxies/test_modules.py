@@ -93,7 +93,7 @@ def test_it_follows_modes(dev):
         assert not module(x).requires_grad
     with torch.inference_mode():
         assert_same(module(x), tied_net().eval()(x))
-    with torch.autocast("remote", torch.bfloat16):
+    with torch.autocast(dev.type, torch.bfloat16):
         assert module(x).dtype == torch.bfloat16
     assert not module.requires_grad_(False)(x).requires_grad
     assert module.double()(x.double()).dtype == torch.float64

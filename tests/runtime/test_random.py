@@ -66,7 +66,7 @@ def test_seeded_replicas_drop_different_units_and_repeat(dev, other):
 
 def test_state_is_saved_and_restored(dev):
     state = torch.remote.get_rng_state(dev)
-    with torch.random.fork_rng([dev], device_type="remote"):
+    with torch.random.fork_rng([dev], device_type=dev.type):
         forked = torch.rand(3, device=dev)
     assert_same(torch.rand(3, device=dev), forked)
     torch.remote.set_rng_state(state, dev)

@@ -95,7 +95,7 @@ def signal_at(moment, action, number):
 @pytest.mark.parametrize("make", ACTIONS)
 def test_ctrl_c_leaves_no_state_behind(dev, make, moments):
     weights = torch.arange(8.0, device=dev)
-    with torch.autocast("remote", torch.bfloat16, enabled=make is mixed_precision):
+    with torch.autocast(dev.type, torch.bfloat16, enabled=make is mixed_precision):
         before = thread_state()
         for moment in moments:
             if not signal_at(moment, make(dev, weights), signal.SIGINT):
