@@ -147,8 +147,6 @@ def test_modes_and_options_reach_the_workers_compiler(dev, options, setting):
 @pytest.mark.slow
 def test_the_first_compile_of_a_process():
     run_script("""
-        import importlib.metadata
-        importlib.metadata.entry_points = lambda **_: importlib.metadata.EntryPoints()
         remotedev.spawn("w")
         x = torch.ones(1).to(RemoteDevice("w"))
         assert torch.compile(torch.neg, backend="remote")(x) == -1

@@ -122,7 +122,7 @@ def test_the_device_guard_has_the_methods_that_the_fallback_replaces():
 
 
 def test_windows_is_told_to_use_wsl():
-    script = "import sys; sys.platform = 'win32'; import remotedev"
+    script = "import sys, wrapt; sys.platform = 'win32'; import remotedev"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stderr.splitlines()[-1].startswith("ImportError: remotedev does not run on Windows")
     assert "WSL" in done.stderr
