@@ -8,7 +8,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 SAMPLES := tests/ops/test_torch_data.py
 CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/recovery/test_errors.py \
 	tests/ops/test_programs.py tests/session/test_interruptions.py tests/patches/test_saving.py \
-	tests/runtime/test_random.py
+	tests/runtime/test_random.py tests/test_saved.py
 CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.cpp)
 
 .PHONY: demo test test-slow test-samples test-as-cuda test-fallback test-cuda test-newest test-gpu test-all \

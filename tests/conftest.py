@@ -26,7 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run all of torch's test data")
+    parser.addoption("--full", action="store_true", help="run every case of each sweep")
     parser.addoption("--samples", type=int, help="how many samples of each case to compare")
     parser.addoption("--worker-python", help="another interpreter for the `dev` fixture's worker")
     parser.addoption("--as-cuda", action="store_true", help="run in CUDA mode")
@@ -45,6 +45,9 @@ def device_type(request):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--as-cuda"):  # The others use no device of this process.
         items[:] = [item for item in items if "other" in item.fixturenames]
+    if not config.getoption("--full"):
+        last = {item.function: item for item in items if item.get_closest_marker("sliced")}
+        items[:] = [item for item in items if last.get(item.function, item) is item]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -49,8 +49,9 @@ def test_on_spawned_workers(name):
     assert MATCHES in run_command(example(name)).stdout
 
 
-@pytest.mark.parametrize("workers", ["1", "8"])
+@pytest.mark.parametrize("workers", ["1", "8", "3"])
 @pytest.mark.slow
+@pytest.mark.sliced
 def test_data_parallel_on_any_number_of_workers(workers):
     assert MATCHES in run_command(example("data_parallel", "--workers", workers)).stdout
 
@@ -61,12 +62,13 @@ def test_ddp():
 
 
 @pytest.mark.slow
-def test_across_network_namespaces(tmp_path):
+@pytest.mark.sliced
+@pytest.mark.parametrize("name", PARALLEL)
+def test_across_network_namespaces(tmp_path, name):
     with servers.hosts(2) as (laptop, box), servers.sshd(tmp_path, box.address, box.prefix) as sshd:
         specs = [f"ssh://{host}/cpu?python={sys.executable}" for host in ("testbox", "noisybox")]
-        for name in PARALLEL:
-            command = [*laptop.prefix, *example(name, "--devices", *specs)]
-            assert MATCHES in run_command(command, env=sshd.environment).stdout
+        command = [*laptop.prefix, *example(name, "--devices", *specs)]
+        assert MATCHES in run_command(command, env=sshd.environment).stdout
 
 
 @pytest.fixture

@@ -8,10 +8,12 @@ import zipfile
 from pathlib import Path
 
 import cloudpickle
+import pytest
 
 from . import checks, command, registry
 from .requirements import ROOT
 
+pytestmark = pytest.mark.slow
 FAULTY = "--device", "cpu", "--checks", "tests.gpu.faulty"
 
 

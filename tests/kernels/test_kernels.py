@@ -155,6 +155,7 @@ def test_grad_scaler(dev):
     assert_agrees(program, dev)
 
 
+@pytest.mark.slow
 def test_cuda_autocast_warns_once():
     done = run_script("""
         import warnings
@@ -223,6 +224,7 @@ def test_a_setting_that_the_program_never_changed_is_the_workers_own(dev):
         assert dev.run(lambda: torch._C._get_sdp_priority_order()) == tuned
 
 
+@pytest.mark.slow
 def test_our_idea_of_torchs_defaults_is_right():
     run_script("assert remotedev.protocol.settings.changed() == {}")
 

@@ -62,6 +62,7 @@ def test_one_line_is_enough(sshd):
     run_script(script, env=sshd.environment)
 
 
+@pytest.mark.slow
 def test_the_readmes_example_survives_running_out_of_memory(sshd):
     script = f"""
         def train(dev):

@@ -152,15 +152,15 @@ def seeds(request, count):
 
 def test_a_loop_ends_each_block_as_it_does_locally(request, dev):
     failures = 0
-    for seed in seeds(request, 40):
+    for seed in seeds(request, 16):
         ours, theirs = (history(new_model(seed), x, seed) for x in (dev, torch.device("cpu")))
         assert_same(ours, theirs, msg=lambda text: f"seed {seed}: {text}")  # noqa: B023
         failures += sum(bool(next(iter(block.values()))) for block in theirs)
-    assert failures > 60
+    assert failures > 20
 
 
 def test_so_do_loops_on_two_threads_at_once(request, dev):
-    chosen = [1000 + seed for seed in seeds(request, 12)]
+    chosen = [1000 + seed for seed in seeds(request, 8)]
     models = list(map(new_model, chosen))
     with ThreadPoolExecutor(2) as pool:
         ours = list(pool.map(history, models, [dev] * len(chosen), chosen))

@@ -32,6 +32,7 @@ def test_streams_are_independent(dev, other):
     assert_same(torch.rand(4), first)
 
 
+@pytest.mark.slow
 def test_a_seed_set_before_the_device_existed():
     run_script("""
         torch.manual_seed(5)
@@ -41,6 +42,7 @@ def test_a_seed_set_before_the_device_existed():
     """)
 
 
+@pytest.mark.slow
 def test_unseeded_workers_draw_differently():
     run_script("""
         devices = ["cpu", *(RemoteDevice(remotedev.spawn(name).name) for name in "ab")]

@@ -262,16 +262,19 @@ def test_a_forked_child_gets_an_error_and_does_no_harm(linked):
 
 
 @pytest.mark.slow
-def test_a_5_gb_tensor_goes_both_ways_in_chunks():
-    require(psutil.virtual_memory().available > 12 * 2**30, "12 GB of free memory")
-    run_script("""
+@pytest.mark.sliced
+@pytest.mark.parametrize("gigabytes", [5, 1])
+def test_a_huge_tensor_goes_both_ways_in_chunks(gigabytes):
+    needed = 2 * gigabytes + 2
+    require(psutil.virtual_memory().available > needed * 2**30, f"{needed} GB of free memory")
+    run_script(f"""
         import resource
         def peak():
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         remotedev.spawn("w")
         dev = RemoteDevice("w")
         before = peak(), dev.run(peak)
-        count = 5 * 2**30 // 8
+        count = {gigabytes} * 2**30 // 8
         source = torch.arange(count)
         x = source.to(dev)
         del source

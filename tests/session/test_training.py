@@ -58,6 +58,8 @@ def test_work_starts_without_a_wait(linked):
 
 
 @pytest.mark.slow
+@pytest.mark.sliced
+@pytest.mark.parametrize("reconnect", ["rpc", "ssh", "spawn"], indirect=True)
 def test_memory_is_flat_with_a_changing_learning_rate(linked):
     model, x = nn.Linear(8, 8).to(linked), torch.randn(4, 8)
     optimizer = torch.optim.Adam(model.parameters())
@@ -79,6 +81,8 @@ def test_memory_is_flat_with_a_changing_learning_rate(linked):
     )
 
 
+@pytest.mark.sliced
+@pytest.mark.parametrize("reconnect", ["rpc", "spawn", "ssh"], indirect=True)
 @pytest.mark.parametrize("pause", [0, 0.01])
 def test_a_fast_client_waits_for_a_slow_worker(linked, pause):
     from remotedev.tensors import targets

@@ -137,6 +137,7 @@ def test_copies_keep_aliasing(dev, duplicate):
     assert_same(pickle.loads(pickle.dumps(original)), original)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_without_remotedev(dev, tmp_path):
     import sys
 
