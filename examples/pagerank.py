@@ -22,6 +22,8 @@ def read_edges(path):
     )
     rows = rows.fillna("").map(str.strip)
     rows = rows[(rows != "").any(axis=1)]
+    if rows.shape[1] == 2:  # A graph with no weights.
+        rows[2] = ["weight"] + ["1"] * (len(rows) - 1)
     heading = list(rows.iloc[0].str.lower())
     if any(heading.count(name) != 1 for name in COLUMNS) or len(rows) < 2:
         raise ValueError(f"expected a heading with {', '.join(COLUMNS)}, and then the edges")
@@ -65,7 +67,7 @@ def pagerank(edges, workers):
 
 
 parser = devices.parser(__doc__, workers=2)
-parser.add_argument("edge_list", nargs="?", help="a UTF-8 table with source, target and weight")
+parser.add_argument("edge_list", nargs="?", help="a UTF-8 table: source, target, maybe weight")
 options = parser.parse_args()
 try:
     made = ((a, b, 1.0) for a, b in networkx.scale_free_graph(2000, seed=0).edges())

@@ -20,7 +20,13 @@ def _connecting_flags() -> argparse.ArgumentParser:
     flags.add_argument("--heartbeat", type=float, help="seconds to notice a frozen worker")
     flags.add_argument("--reconnect", type=float, help="seconds to wait for a dropped link")
     flags.add_argument("--cache", metavar="FOLDER", help="where the workers keep weights")
-    flags.add_argument("--no-cache", dest="cache", action="store_false", default=argparse.SUPPRESS)
+    flags.add_argument(
+        "--no-cache",
+        dest="cache",
+        action="store_false",
+        default=argparse.SUPPRESS,
+        help="the workers keep no weights",
+    )
     repeated = {"--ssh-option": "as for ssh -o", "--env": "a variable for the workers"}
     for flag, meaning in repeated.items():
         flags.add_argument(

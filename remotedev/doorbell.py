@@ -1,4 +1,4 @@
-"""Wakes a waiting thread. It travels.
+"""Wakes a waiting thread. Its source is also sent to the worker.
 
 Ctrl-C can leave an Event's lock held. `SimpleQueue.get` can wait for ever if its timeout passes
 before it starts to wait, as happens on a busy machine. A bare lock has neither fault.

@@ -1,4 +1,4 @@
-"""This machine's network interfaces. It travels."""
+"""This machine's network interfaces. Its source is also sent to the worker."""
 
 import contextlib
 import fcntl

@@ -1,4 +1,4 @@
-"""The private names of torch that the client uses. `install.patches` has those it replaces."""
+"""The private names of torch that the client uses. `patches.table` has those it replaces."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""What both ends do to their pipes. It travels."""
+"""What both ends do to their pipes. Its source is also sent to the worker."""
 
 import contextlib
 import fcntl

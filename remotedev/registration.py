@@ -161,7 +161,7 @@ def _register_dense() -> None:
         "_efficientzerotensor": dispatch.generic("aten::zeros"),
         "scalar_tensor": memory.scalar_tensor,
         "convolution": composites.convolution,
-        **dict.fromkeys(filter(tables.ASKING_OF_LIBRARIES.match, names), lambda *_: False),
+        **dict.fromkeys(filter(tables.BACKEND_QUERIES.match, names), lambda *_: False),
         "record_stream": lambda *_: None,  # Each worker has one stream.
         **{name: memory.indexing(name) for name in tables.INDEXING},
     }

@@ -45,6 +45,7 @@ def device_type(request):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--as-cuda"):  # The others use no device of this process.
         items[:] = [item for item in items if "other" in item.fixturenames]
+        items[:] = [item for item in items if not item.get_closest_marker("remote_mode")]
     if not config.getoption("--full"):
         last = {item.function: item for item in items if item.get_closest_marker("sliced")}
         items[:] = [item for item in items if last.get(item.function, item) is item]

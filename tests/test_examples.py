@@ -91,6 +91,7 @@ FORMS = {
     "plain": EDGES,
     "capitals": "\ufeff" + EDGES.replace("source,target,weight", "Source,Target,Weight"),
     "semicolons": EDGES.replace(",", ";").replace("\n", "\r\n"),
+    "unweighted": "source,target\na,b\nb,NA\nNA,a\nNA,d\n",
     "tabs": EDGES.replace(",", "\t"),
     "spaces": EDGES.replace(",", "  "),
     "padded": EDGES.replace(",", ", "),

@@ -199,11 +199,13 @@ def session_for(spec: specs.Spec) -> Session:
     known = {session.name: session.link.description for session in open_sessions()}
     known |= {peer: f"RPC rank {rank}" for peer, rank in sorted(peers.items())}
     listed = ", ".join(f"{each} ({where})" for each, where in known.items()) or "none"
-    raise ConnectError(
-        f"no worker is named {name!r}. Known: {listed}.\n"
-        f'Start one with remotedev.spawn("{name}") or remotedev.connect("{name}", "ssh://host"), '
-        "or join its RPC world with torch.distributed.rpc.init_rpc first."
+    remedy = (
+        f'Name the worker too, as in "ssh://host/{name}", or call remotedev.as_cuda first.'
+        if name.partition(":")[0] == "cuda"
+        else f'Start one with remotedev.spawn("{name}") or remotedev.connect("{name}", '
+        '"ssh://host"), or join its RPC world with torch.distributed.rpc.init_rpc first.'
     )
+    raise ConnectError(f"no worker is named {name!r}. Known: {listed}.\n{remedy}")
 
 
 def _close_rpc_workers() -> None:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from ..errors import RemoteError
 from ..kernels import attention
-from ..patches.patch import Patch, by_value
+from ..patches.patch import Patch, constant
 from ..runtime import capture, device_module
 from ..runtime.device_module import devices, memory, random, refused, streams
 from ..runtime.device_module.asking import query
@@ -25,7 +25,7 @@ _REFUSED_MODULES = "gds", "green_contexts", "jiterator", "nccl", "tunable"
 
 def _answered(owner: str, reason: str, values: dict[str, Any], **details: Any) -> Iterator[Patch]:
     for name, value in values.items():
-        yield Patch(f"{owner}:{name}", reason, by_value(value), **details)
+        yield Patch(f"{owner}:{name}", reason, constant(value), **details)
 
 
 def _refused(owner: str, name: str, reason: str) -> Patch:

@@ -1,7 +1,7 @@
 """Stands in for the compiled core where that cannot be built, with what Python can reach.
 
 To torch's C++ the current device is then always 0, and there is no allocator or generator.
-`install.patches` puts the replacements at the end of this file in the way of the calls that
+`patches.table` puts the replacements at the end of this file in the way of the calls that
 would notice.
 """
 

@@ -97,7 +97,7 @@ def operator_named(name: str) -> Operator:
         written_lists=tuple(
             key
             for key in written
-            if _holds(arguments[key], "List") and tables.COUNTING_WRITES.match(base)
+            if _holds(arguments[key], "List") and tables.BUMPING_VERSIONS.match(base)
         ),
         calls_other_ops=is_aten
         and bool(tensors)

@@ -25,7 +25,7 @@ class Redirect(NamedTuple):
 NATIVE_KERNEL = Redirect(None)  # Leaves the call to the kernel that torch had.
 
 
-class _Word(IntEnum):
+class _ArgumentKind(IntEnum):
     """As in `native/csrc/redirects.h`."""
 
     GIVEN, DEFAULT, NONE, BOOL, REAL = range(5)
@@ -57,19 +57,19 @@ def kernel_for(name: str, key: str, choose: Callable[..., Any]) -> Callable[...,
 
 def _by_position(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     rest = internals.schema_of(op).arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, _Word.DEFAULT) for argument in rest)]
+    return [*args, *(kwargs.get(argument.name, _ArgumentKind.DEFAULT) for argument in rest)]
 
 
 def _words(redirect: Redirect, given: list[Any]) -> list[float] | None:
     """None if an argument was computed, or could have come from either of two places."""
     words: list[float] = []
     for value in _by_position(*redirect):
-        if value is _Word.DEFAULT or value is None:
-            words += _Word.NONE if value is None else _Word.DEFAULT, 0
+        if value is _ArgumentKind.DEFAULT or value is None:
+            words += _ArgumentKind.NONE if value is None else _ArgumentKind.DEFAULT, 0
         elif type(value) in (bool, float):
-            words += _Word.BOOL if type(value) is bool else _Word.REAL, value
+            words += _ArgumentKind.BOOL if type(value) is bool else _ArgumentKind.REAL, value
         elif len(places := [n for n, each in enumerate(given) if each is value]) == 1:
-            words += _Word.GIVEN, places[0]
+            words += _ArgumentKind.GIVEN, places[0]
         else:
             return None
     return words

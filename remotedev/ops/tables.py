@@ -49,7 +49,7 @@ UNDECLARED_WRITES = dict.fromkeys(
 )
 
 # Their kernels give new versions to the lists that they write. Fused optimizers do not.
-COUNTING_WRITES = re.compile(r"_foreach_|\w+_copy$")
+BUMPING_VERSIONS = re.compile(r"_foreach_|\w+_copy$")
 
 # In-place ops that ignore what their first argument held.
 OVERWRITING = frozenset(
@@ -63,8 +63,8 @@ OVERWRITING = frozenset(
 INDEXING = "index.Tensor index.Tensor_out index_put index_put_ _index_put_impl_".split()
 TAKING_HOST_TENSORS = re.compile(r"_?ctc_loss|_foreach_addc|_cudnn_ctc|_nested_|_test")
 
-# The answer is no: torch's own kernel is then streamed.
-ASKING_OF_LIBRARIES = re.compile(r"_use_\w+_ctc_loss")
+# They ask whether to use cuDNN or MIOpen. We answer no, so torch's own kernel is used.
+BACKEND_QUERIES = re.compile(r"_use_\w+_ctc_loss")
 
 # Positions of results that only the backward op reads. Their shapes vary by device.
 OPAQUE_OUTPUTS = {

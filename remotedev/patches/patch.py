@@ -42,7 +42,7 @@ def around(wrapper: Callable[..., Any]) -> Replace:
     return replace
 
 
-def by_value(value: Any) -> Replace:
+def constant(value: Any) -> Replace:
     return lambda _: value
 
 

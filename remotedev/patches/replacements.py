@@ -219,6 +219,18 @@ def start_profiler(original: Any, profile: Any, *args: Any, **kwargs: Any) -> No
         )
 
 
+@around
+def explain_missing_gpu(original: Any) -> None:
+    try:
+        original()
+    except (AssertionError, RuntimeError) as error:
+        error.args = (
+            f'{error}\n["cuda" means a GPU of this machine. For a remote one, write .to(dev), '
+            "or start the script with `remotedev run`.]",
+        )
+        raise
+
+
 @functools.cache
 def _warn_of_cuda_autocast() -> None:
     warnings.warn(

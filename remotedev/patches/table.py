@@ -14,12 +14,12 @@ from ..runtime import device_module
 from ..transfer import peer_copies
 from . import distributed, replacements, saving
 from .libraries import lightning, peft, safetensors, transformers, ultralytics
-from .patch import Patch, by_value
+from .patch import Patch, constant
 
 
-def _by_our_own(name: str, reason: str, ours: str = "", **details: Any) -> Patch:
+def _from_device_module(name: str, reason: str, ours: str = "", **details: Any) -> Patch:
     function = getattr(device_module, ours or name)
-    return Patch(f"torch.accelerator:{name}", reason, by_value(function), **details)
+    return Patch(f"torch.accelerator:{name}", reason, constant(function), **details)
 
 
 def _in_lightning(target: str) -> str:
@@ -147,6 +147,11 @@ PATCHES = [
         replacements.autocast_init,
     ),
     _ForRemote(
+        "torch.cuda:_lazy_init",
+        "where there is no local GPU, the error says how to reach a remote one",
+        replacements.explain_missing_gpu,
+    ),
+    _ForRemote(
         "torch:autocast.__enter__", 'autocast("cuda") gets a warning', replacements.autocast_enter
     ),
     _ForRemote(
@@ -185,11 +190,11 @@ PATCHES = [
         '"nccl" means our backend, and a group learns its device here',
         distributed.new_group,
     ),
-    _by_our_own("empty_cache", _ON_THE_WORKER),
-    _by_our_own("memory_stats", _ON_THE_WORKER),
-    _by_our_own("reset_peak_memory_stats", _ON_THE_WORKER),
-    _by_our_own("reset_accumulated_memory_stats", _ON_THE_WORKER),
-    _by_our_own("get_memory_info", _ON_THE_WORKER, "mem_get_info"),
+    _from_device_module("empty_cache", _ON_THE_WORKER),
+    _from_device_module("memory_stats", _ON_THE_WORKER),
+    _from_device_module("reset_peak_memory_stats", _ON_THE_WORKER),
+    _from_device_module("reset_accumulated_memory_stats", _ON_THE_WORKER),
+    _from_device_module("get_memory_info", _ON_THE_WORKER, "mem_get_info"),
     Patch(
         "torch.accelerator:get_device_capability",
         "the dtypes are the worker's",
@@ -265,9 +270,11 @@ PATCHES = [
         "it would look for a tracer of the device in this process",
         replacements.start_profiler,
     ),
-    _by_our_own("current_device_index", _ALWAYS_ZERO, ours="current_device", applies=_in_fallback),
-    _by_our_own("set_device_index", _ALWAYS_ZERO, ours="set_device", applies=_in_fallback),
-    _by_our_own("device_index", _ALWAYS_ZERO, ours="device", applies=_in_fallback),
+    _from_device_module(
+        "current_device_index", _ALWAYS_ZERO, ours="current_device", applies=_in_fallback
+    ),
+    _from_device_module("set_device_index", _ALWAYS_ZERO, ours="set_device", applies=_in_fallback),
+    _from_device_module("device_index", _ALWAYS_ZERO, ours="device", applies=_in_fallback),
     _Fallback("torch:Tensor.new torch:Tensor.new_tensor", _ALWAYS_ZERO, fallback.on_own_device),
     _ForStorage("torch:UntypedStorage.__new__", _NO_ALLOCATOR, fallback.storage_constructor),
     _ForStorage("torch:UntypedStorage.new", _NO_ALLOCATOR, fallback.empty_storage),

@@ -1,1 +1,1 @@
-"""What both ends agree on. It travels to the worker, so it imports only torch and itself."""
+"""What both ends agree on. It is sent to the worker, so it imports only torch and itself."""

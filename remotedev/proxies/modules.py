@@ -16,7 +16,7 @@ from ..session import reports
 from ..tensors import targets
 from ..tensors.storage import session_of
 from ..transfer.modules import moving_module
-from ..wire.messages import Vacate
+from ..wire.messages import Unbind
 from . import calls, objects
 from .mirror import Mirror, own_tensors
 from .pickling import Packer, Proxies
@@ -165,7 +165,7 @@ class RemoteModule(nn.Module):
             if all(session_of(tensor) is session for tensor in tensors):
                 self._call("identity")
             else:
-                session.submit(Vacate(self._mirror.handle))
+                session.submit(Unbind(self._mirror.handle))
                 self._mirror.distrust_worker()
         return self
 

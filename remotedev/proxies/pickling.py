@@ -31,7 +31,7 @@ from ..session.session import Session
 from ..tensors import targets
 from ..tensors.storage import address_of, session_of
 from ..tensors.targets import TYPE, Target
-from ..wire.messages import AddSources, Keep
+from ..wire.messages import AddSources, StoreObject
 from . import own_code, unchanged
 from .editable import Editables
 from .scopes import Scopes
@@ -77,7 +77,7 @@ class _Kept:
 
     def __init__(self, session: Session, data: bytes) -> None:
         self.handle, self.size = session.new_handle(self), len(data)
-        session.submit(Keep(self.handle, data))
+        session.submit(StoreObject(self.handle, data))
 
 
 class _Pickled(NamedTuple):

@@ -10,7 +10,7 @@ from ..session.handles import live
 from ..session.session import Session
 from ..tensors import sparse, storage
 from ..tensors.targets import Target
-from ..wire.messages import Damage, Restore
+from ..wire.messages import ErrorEffects, Restore
 
 ABSENT = object()  # The value of a key that a dict lacks.
 WHOLE = object()  # The key of all of a list, or of a CPU scalar's value.
@@ -41,7 +41,7 @@ def saved(value: Any, session: Session) -> Any:
 class Undo:
     """Goes back through changes on paper, since the values in between may be gone."""
 
-    def __init__(self, session: Session, damage: Damage) -> None:
+    def __init__(self, session: Session, damage: ErrorEffects) -> None:
         self.session, self.position = session, damage["position"]
         self.older, self.unwritten = dict(damage["older"]), dict(damage["unwritten"])
         self.made, self.failed = set(damage["made"]), set(damage["failed"])

@@ -6,7 +6,7 @@ import torch
 
 from ..session.session import Session
 from ..tensors import targets
-from ..wire.messages import MarkMoment, ReadMarks
+from ..wire.messages import ProfilerMark, ReadMarks
 from .events import token_for
 
 
@@ -22,7 +22,7 @@ class _Series:
     def mark(self) -> int:
         if (ops := self._session.stats()["ops"]) != self._ops:  # Otherwise the last one will do.
             devices = [str(t.device) for t in targets.known() if t.session is self._session]
-            self._session.submit(MarkMoment(devices))
+            self._session.submit(ProfilerMark(devices))
             self._count, self._ops = self._count + 1, ops
         return self._count - 1
 

@@ -62,7 +62,7 @@ class Connection:
         self.route = next_route()
         self.channel = Channel(link, self._on_frame)
         self.facts: messages.Hello | None = None
-        self.unfit: messages.Unfit | None = None
+        self.unfit: messages.CannotStart | None = None
         self.ended: str | None = None
         self.loss_is_news = False  # Whether it was lost, and nothing has raised that yet.
         self.output = ""
@@ -197,7 +197,7 @@ class Connection:
                 self.notify(messages.Supply().as_json(), self._find_entry(key))
             case messages.Hello():
                 self.facts, self.output = event, ""
-            case messages.Unfit():
+            case messages.CannotStart():
                 self.unfit = event
             case messages.Fatal(reason):
                 self.cause_of_end = self.cause_of_end or reason

@@ -15,12 +15,12 @@ from ..wire.calls import Call
 from ..wire.frames import BadFrame
 from ..wire.messages import (
     Acknowledge,
-    Assess,
-    Damage,
     Echo,
     EndThread,
+    ErrorEffects,
     Interrupt,
     Op,
+    QueryErrorEffects,
     Request,
     Synchronize,
 )
@@ -110,7 +110,9 @@ class Session:
     def request(self, request: Op | Request[Any]) -> Ticket:
         """Queue something that has a reply. Pass the ticket to `wait`."""
         thread = self.thread()
-        if thread.is_capturing and (isinstance(request, tuple) or not request.suits_capture):
+        if thread.is_capturing and (
+            isinstance(request, tuple) or not request.is_allowed_in_capture
+        ):
             self.refuse_in_capture("waiting for a value, or for a shape that is not yet known,")
         ticket = Ticket(self._queue.position() if thread.journal else 0)
         ticket.handle, ticket.thread = self.new_handle(ticket), thread
@@ -237,9 +239,9 @@ class Session:
         if not self.is_failing(thread):
             thread.settle(confirmed)
 
-    def assess(self, ids: list[str] | None) -> Damage | None:
+    def assess(self, ids: list[str] | None) -> ErrorEffects | None:
         thread = self.thread()
-        ticket = self.request(Assess(ids, bool(thread.journal or thread.unfinished)))
+        ticket = self.request(QueryErrorEffects(ids, bool(thread.journal or thread.unfinished)))
         self._await(ticket, counted=False)
         return self._plain(ticket)  # type: ignore[no-any-return]
 

@@ -1,1 +1,1 @@
-"""What crosses a link: frames and messages. Standard library only, with no I/O. It travels."""
+"""Frames and messages. Both ends run it. It uses only the standard library, and does no I/O."""

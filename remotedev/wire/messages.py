@@ -86,7 +86,7 @@ class DefineGraph(Command):
 
 
 @dataclass
-class Keep(Command):
+class StoreObject(Command):
     handle: int
     data: bytes
 
@@ -101,7 +101,7 @@ class Bind(Command):
 
 
 @dataclass
-class Vacate(Command):
+class Unbind(Command):
     """The client has moved this module's tensors elsewhere."""
 
     handle: int
@@ -167,7 +167,7 @@ class Invalidate(Command):
 
 
 @dataclass
-class MarkMoment(Command):
+class ProfilerMark(Command):
     """For the profiler."""
 
     devices: list[str]
@@ -268,7 +268,7 @@ class Results(TypedDict):
     moved: list[Any]  # The arguments whose storage or shape it changed.
 
 
-class Damage(TypedDict):
+class ErrorEffects(TypedDict):
     """What a thread's late errors have cost, by storage handle. A position counts commands."""
 
     position: int  # Of the first failure.
@@ -287,7 +287,7 @@ class Request(Message, Generic[T]):
     """Its reply holds a `T`, or else the pending errors."""
 
     ignores_errors: ClassVar[bool] = False
-    suits_capture: ClassVar[bool] = False  # Whether it needs nothing of the captured work.
+    is_allowed_in_capture: ClassVar[bool] = False  # Whether it needs nothing of the captured work.
     ticket: int = field(default=0, kw_only=True)
 
 
@@ -300,7 +300,7 @@ class Synchronize(Request[None]):
 class Echo(Request[None]):
     """Its reply only says that the worker has got this far."""
 
-    ignores_errors = suits_capture = True
+    ignores_errors = is_allowed_in_capture = True
     padding: bytes
 
 
@@ -311,10 +311,10 @@ class ListCache(Request[bytes]):
 
 
 @dataclass
-class Assess(Request[Damage | None]):
+class QueryErrorEffects(Request[ErrorEffects | None]):
     """The answer is None unless raising these errors leaves this thread with none."""
 
-    ignores_errors = suits_capture = True
+    ignores_errors = is_allowed_in_capture = True
     ids: list[str] | None  # None stands for all.
     in_full: bool  # Whether to list the storages.
 
@@ -323,7 +323,7 @@ class Assess(Request[Damage | None]):
 class RecordEvent(Request[tuple[float, bool]]):
     """Its ticket names the event. The reply has the time, and whether an error is pending."""
 
-    ignores_errors = suits_capture = True
+    ignores_errors = is_allowed_in_capture = True
     device: str
 
 
@@ -348,7 +348,7 @@ class ListDevices(Request[list[str]]):
 
 @dataclass
 class QueryDevice(Request[Any]):
-    ignores_errors = suits_capture = True
+    ignores_errors = is_allowed_in_capture = True
     device: str
     question: str  # A function of the device's module, such as `torch.cuda`.
     arguments: tuple[Any, ...]
@@ -364,7 +364,7 @@ class GetRandom(Request[Any]):
 
 @dataclass
 class ChooseAttention(Request[int]):
-    ignores_errors = suits_capture = True
+    ignores_errors = is_allowed_in_capture = True
     device: str
     tensors: list[Any]
     options: tuple[Any, ...]
@@ -373,7 +373,7 @@ class ChooseAttention(Request[int]):
 
 @dataclass
 class HasOperator(Request[bool]):
-    ignores_errors = suits_capture = True
+    ignores_errors = is_allowed_in_capture = True
     name: str
     modules: list[str]  # To import, one by one, until it has.
 
@@ -463,7 +463,7 @@ class Hello(Event):
 
 
 @dataclass
-class Unfit(Event):
+class CannotStart(Event):
     python: str
     torch: str  # Empty if it cannot be imported.
     problem: str

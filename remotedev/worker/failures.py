@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..protocol.tensors import TensorMeta
-from ..wire.messages import Acknowledge, Damage, ErrorReport, Event, Restore, Unraised, Warned
+from ..wire.messages import Acknowledge, ErrorEffects, ErrorReport, Event, Restore, Unraised, Warned
 from .store import Store
 
 _MAX_PENDING = 16
@@ -156,7 +156,7 @@ class Failures:
     def _is_ended_by(self, window: _Window, ids: list[str] | None) -> bool:
         return ids is None or all(failure.error["id"] in ids for failure in window.failures)
 
-    def assess(self, ids: list[str] | None, in_full: bool) -> Damage | None:
+    def assess(self, ids: list[str] | None, in_full: bool) -> ErrorEffects | None:
         window = self.windows.get(self.thread)
         if not (window and self._is_ended_by(window, ids)):
             return None

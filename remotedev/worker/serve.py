@@ -18,7 +18,7 @@ import torch
 from .. import pipes
 from ..protocol.internals import torch_version_problem
 from ..protocol.values import class_name
-from ..wire.messages import Hello, Printed, Unfit, Warned
+from ..wire.messages import CannotStart, Hello, Printed, Warned
 from .device import devices
 from .executor import Executor
 from .host.output import Output
@@ -103,7 +103,7 @@ def greeting() -> Hello:
 
 def serve(source: int, output: Output, options: dict[str, Any]) -> None:
     if problem := torch_version_problem():
-        return output.announce(Unfit(sys.executable, str(torch.__version__), problem))
+        return output.announce(CannotStart(sys.executable, str(torch.__version__), problem))
     faulthandler.enable(2)
     _keep_freed_memory()
     if options["threads"]:

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from typing import Any, NoReturn
 
-from ..wire.messages import Unfit
+from ..wire.messages import CannotStart
 from .host.daemon import become_daemon
 from .host.output import Output
 from .host.supervisor import supervise
@@ -25,6 +25,6 @@ def _work(options: dict[str, Any], source: int, output: Output) -> None:
         from .serve import serve
     except Exception as error:
         version = str(getattr(sys.modules.get("torch"), "__version__", ""))
-        output.announce(Unfit(sys.executable, version, f"{type(error).__name__}: {error}"))
+        output.announce(CannotStart(sys.executable, version, f"{type(error).__name__}: {error}"))
     else:
         serve(source, output, options)

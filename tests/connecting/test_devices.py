@@ -175,3 +175,12 @@ def test_spawning_from_a_repl():
     shown, pid = done.stdout.splitlines()
     assert shown == "tensor([2.], device='remote:0')"
     eventually(lambda: has_ended(int(pid)))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+@pytest.mark.remote_mode
+def test_naming_cuda_outside_cuda_mode_says_what_to_write(dev):
+    with pytest.raises((AssertionError, RuntimeError), match=r"write \.to\(dev\)"):
+        torch.ones(1, device=dev).cuda()
+    with pytest.raises(ConnectError, match="ssh://host/cuda:0"):
+        RemoteDevice("cuda:0")

@@ -188,7 +188,8 @@ def test_the_device_module_gives_the_gpus_answers(gpu):
     assert torch.accelerator.max_memory_allocated(gpu) >= x.nbytes
     assert "PyTorch CUDA memory summary" in module.memory_summary(gpu)
     assert module.can_device_access_peer(gpu, RemoteDevice("null/cuda:1"))
-    assert module.memory_snapshot(gpu)[0]["total_size"] > 0
+    with module.device(gpu):
+        assert module.memory_snapshot()[0]["total_size"] > 0
     assert torch.bfloat16 in torch.accelerator.get_device_capability(gpu)["supported_dtypes"]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...wire.messages import MarkMoment, QueryEvent, ReadMarks, RecordEvent
+from ...wire.messages import ProfilerMark, QueryEvent, ReadMarks, RecordEvent
 from ..store import Store
 
 
@@ -33,7 +33,7 @@ class Events:
         others = [self._table[request.other]] if request.other else []
         return getattr(self._table[request.event], request.question)(*others)
 
-    def mark(self, command: MarkMoment) -> None:
+    def mark(self, command: ProfilerMark) -> None:
         events = [_device_event(torch.device(name)) for name in command.devices if name != "cpu"]
         self._marks.append((time.perf_counter() - self.idle_seconds, events))
 

@@ -97,7 +97,7 @@ class Mirrored:
         self.tensors = [(made[index], role) for index, (_, role) in enumerate(tensors)]
         self.handles = [handle for location, _ in tensors for handle in handles_in(location)]
 
-    def vacate(self) -> None:
+    def unbind(self) -> None:
         """Let go of the memory, because the client has moved the tensors elsewhere."""
         for tensor in (*self.nodes[0].parameters(), *self.nodes[0].buffers()):
             tensor.grad = None
