@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 from unittest import mock
 
@@ -40,15 +41,31 @@ def device_type(request):
         remotedev.spawn("other", threads=1)
         remotedev.as_cuda("other/cpu")
         torch.remote = torch.cuda  # So that each test asks the module of its own mode.
+        torch.cuda.Graph = torch.cuda.CUDAGraph
+
+
+def suits_cuda_mode(item):
+    """Whether it uses a device of this process, and one that can be called "cuda"."""
+    fixtures = item.fixturenames
+    is_remote = "nested" in fixtures or item.get_closest_marker("remote_mode")
+    return "other" in fixtures and not is_remote
+
+
+def slice_of(cases, as_cuda):
+    if cases[0].get_closest_marker("sliced"):
+        return cases[-1:]
+    return cases[:: 4 if as_cuda else 1]
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--as-cuda"):  # The others use no device of this process.
-        items[:] = [item for item in items if "other" in item.fixturenames]
-        items[:] = [item for item in items if not item.get_closest_marker("remote_mode")]
+    if as_cuda := config.getoption("--as-cuda"):
+        items[:] = filter(suits_cuda_mode, items)
     if not config.getoption("--full"):
-        last = {item.function: item for item in items if item.get_closest_marker("sliced")}
-        items[:] = [item for item in items if last.get(item.function, item) is item]
+        cases = defaultdict(list)
+        for item in items:
+            cases[item.function].append(item)
+        kept = {item for each in cases.values() for item in slice_of(each, as_cuda)}
+        items[:] = [item for item in items if item in kept]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

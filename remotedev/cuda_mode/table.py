@@ -106,6 +106,20 @@ PATCHES = [
     *_of_cudas_tools(),
     *_of_backends(),
     *_answered("torch._C", "nn.DataParallel calls it", comm.FUNCTIONS, may_add=True),
+    *_answered(
+        "torch._C",
+        "torch.compiler.reset() imports it, and a CPU build has none",
+        {
+            "_cuda_CUDAAllocator_AllocatorState": object,
+            "_set_cached_tensors_enabled": module.nothing,
+        },
+        may_add=True,
+    ),
+    Patch(
+        "torch.profiler.profiler:supported_activities torch.profiler:supported_activities",
+        "by default the profiler records the GPU too, as it does with a local one",
+        lambda original: lambda: {*original(), torch.profiler.ProfilerActivity.CUDA},
+    ),
     Patch("torch.version:__getattr__", _THE_WORKERS, module.version_attribute, may_add=True),
     Patch(
         "sys:excepthook",

@@ -4,7 +4,7 @@ import itertools
 import os
 from typing import Any
 
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _trim(error: BaseException | None, seen: set[int]) -> None:

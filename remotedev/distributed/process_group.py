@@ -83,7 +83,7 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     # Which device
 
     def settle_on(self, device: Any) -> None:
-        """SparseSpec the group now, if it is plain which device this rank drives."""
+        """Form the group now, if it is plain which device this rank drives."""
         named = [target for target in targets.known() if target.was_named]
         if device is not None or len(named) == 1 or self._driven():
             self._join(device)
@@ -99,9 +99,8 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
                     'the "remote" backend needs a RemoteDevice. Make this rank\'s first.'
                 )
             if device is None and TYPE.is_cuda and not targets.index_of():
-                device = next(
-                    iter(targets.table), dist.get_rank() % targets.count()
-                )  # As NCCL guesses.
+                rank = dist.get_rank() if dist.is_initialized() else self.rank()
+                device = next(iter(targets.table), rank % targets.count())  # As NCCL guesses.
             target = self._driven() or targets.resolve(device)
             (self._member,) = forming.form(
                 {self.rank(): target}, self._rendezvous.exchange, self._timeout

@@ -47,6 +47,7 @@ class Services(Protocol):
 
 class Core(Protocol):
     description: str  # Which core this is, and why.
+    services: Services
 
     def install(self, module: ModuleType, services: Services) -> None:
         """Take over the device type, with `module` as `torch.remote`."""

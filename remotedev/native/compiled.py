@@ -82,11 +82,12 @@ class CompiledCore:
         raise self._errors.pop()
 
     def install(self, module: ModuleType, services: Services) -> None:
-        self._services = torch.library.Library("remotedev", "DEF")
+        self.services = services
+        self._service_ops = torch.library.Library("remotedev", "DEF")
         for name, schema in (_SCHEMAS | {"raise_error": "() -> ()"}).items():
-            self._services.define(name + schema)
+            self._service_ops.define(name + schema)
             service = getattr(services, name, self._raise_error)
-            internals.install_kernel(self._services, name, "PrivateUse1", service, False)
+            internals.install_kernel(self._service_ops, name, "PrivateUse1", service, False)
         if TYPE.is_cuda:
             vars(torch)["remote"] = module
             self._library.install_as_cuda()

@@ -293,11 +293,11 @@ def empty_storage(native: Any) -> Any:
     return new
 
 
-def storage_resize(core: Any, native: Any) -> Any:
+def storage_resize(services: Services, native: Any) -> Any:
     def resize_(storage: Any, nbytes: int) -> Any:
         if not is_remote(storage.device):
             return native(storage, nbytes)
-        core.services.resize_storage(storage, nbytes)
+        services.resize_storage(storage, nbytes)
         return storage
 
     return resize_

@@ -99,7 +99,8 @@ PATCHES = [
         replacements.refuse_export,
     ),
     Patch(
-        "torch:UntypedStorage._share_fd_cpu_ torch:UntypedStorage._share_filename_cpu_",
+        "torch:UntypedStorage._share_fd_cpu_ torch:UntypedStorage._share_filename_cpu_ "
+        "torch:UntypedStorage._share_cuda_",
         "multiprocessing's own error would not name the limit",
         replacements.refuse_sharing,
     ),
@@ -281,7 +282,7 @@ PATCHES = [
     _ForStorage(
         "torch:UntypedStorage.resize_",
         _NO_ALLOCATOR,
-        lambda native: fallback.storage_resize(core(), native),
+        lambda native: fallback.storage_resize(core().services, native),
     ),
     _ForStorage(
         "torch.accelerator:empty_host_cache", _NO_ALLOCATOR, lambda _: lambda: None, since=(2, 12)

@@ -160,4 +160,5 @@ def test_compiling_under_autocast(dev):
     with torch.autocast(dev.type, torch.bfloat16):
         loss = compiled(x)
     loss.backward()
-    assert (loss.dtype, loss.item(), x.grad.unique().item()) == (torch.bfloat16, 256, 16)
+    dtype = torch.float32 if dev.type == "cuda" else torch.bfloat16
+    assert (loss.dtype, loss.item(), x.grad.unique().item()) == (dtype, 256, 16)

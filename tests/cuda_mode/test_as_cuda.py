@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import textwrap
+import traceback
 
 import pytest
 import torch
 
+from remotedev.cuda_mode import tracebacks
 from remotedev.native import build
 
 from ..support import require, run_command, run_script, running
@@ -316,3 +318,13 @@ def test_no_local_kernel_gets_a_handle(tmp_path):
         assert (-x).tolist() == [-1, -1]
     """
     run_as_cuda(tmp_path, code, cwd=tmp_path)
+
+
+def test_only_our_own_frames_are_hidden(dev):
+    with pytest.raises(RuntimeError) as caught:
+        torch.nn.Linear(2, 2).to(dev)(torch.ones(3, device=dev))
+    shown = []
+    hook = tracebacks.hide_our_frames(lambda _, __, link: shown.extend(traceback.extract_tb(link)))
+    hook(caught.type, caught.value, caught.tb)
+    files = [os.path.basename(frame.filename) for frame in shown]
+    assert (files[0], files[-1]) == ("test_as_cuda.py", "linear.py")

@@ -13,12 +13,13 @@ from ..support import ROOT, free_port, require, run_command, running
 
 
 @contextlib.contextmanager
-def started(folder, specs, *names, prefix=(), environments=None):
+def started(folder, specs, *names, prefix=(), environments=None, as_cuda=False):
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank, spec in enumerate(specs):
             words = [str(rank), str(len(specs)), folder / "store", spec, *names]
-            command = [*prefix, sys.executable, "-m", "tests.distributed.ranks", *words]
+            python = [*RUN, f"{spec}/cpu"] if as_cuda else [sys.executable]
+            command = [*prefix, *python, "-m", "tests.distributed.ranks", *words]
             options = {"cwd": ROOT, "env": environments and environments[rank]}
             ranks.append(stack.enter_context(running(command, **options)))
         yield ranks
@@ -38,8 +39,9 @@ def test_collectives_training_and_failures(tmp_path):
 
 
 @pytest.mark.slow
-def test_fsdp2(tmp_path):
-    with started(tmp_path, ["a", "b"], "sharding") as ranks:
+@pytest.mark.parametrize("as_cuda", [False, True])
+def test_fsdp2(tmp_path, as_cuda):
+    with started(tmp_path, ["a", "b"], "sharding", as_cuda=as_cuda) as ranks:
         assert outputs_of(ranks) == ["", ""]
 
 

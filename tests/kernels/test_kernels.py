@@ -124,6 +124,7 @@ def test_an_optimizers_op_count_does_not_grow_with_parameters(dev, options):
     assert ops(2) == ops(20)
 
 
+@pytest.mark.remote_mode
 def test_autocast_follows_the_cpu_policy_on_a_cpu_worker(dev):
     def program(device):
         layer, x = nn.Linear(4, 4).to(device), torch.randn(3, 4).to(device)
@@ -242,7 +243,7 @@ def test_the_autocast_cache(dev, clears):
         layer, losses = nn.Linear(2, 2).to(device), []
         with torch.autocast(device.type, torch.bfloat16):
             for _ in range(2):
-                losses.append(layer(torch.ones(2, device=device)).sum())
+                losses.append(layer(torch.ones(2, device=device)))
                 layer.weight.data += 1
                 if clears:
                     torch.clear_autocast_cache()

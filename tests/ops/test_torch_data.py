@@ -51,6 +51,7 @@ NOT_IN_COMMON = re.compile(
     r"linalg.(matrix_sqrth|polar)|.*inter-area|cholesky-"  # Some versions lack these.
     r"|matrix_exp"  # Its samples' gradients reach 1e7, and versions round them differently.
 )
+NEEDS_CUBLAS = re.compile(r".*linear_cross_entropy.chunked.*float16")  # For `out_dtype=`.
 DTYPES_BY_DEVICE = "native_layer_norm-bfloat16-plain", "native_batch_norm-bfloat16-plain"
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -63,8 +64,9 @@ def pytest_generate_tests(metafunc):
             if applies(op, dtype, form)
         }
         cases = {name: case for name, case in cases.items() if not NOTHING_TO_COMPARE.match(name)}
-        if metafunc.config.getoption("--worker-python"):
-            cases = {name: case for name, case in cases.items() if not NOT_IN_COMMON.match(name)}
+        for option, left_out in ("--worker-python", NOT_IN_COMMON), ("--as-cuda", NEEDS_CUBLAS):
+            if metafunc.config.getoption(option):
+                cases = {name: case for name, case in cases.items() if not left_out.match(name)}
         parametrize_with_slice(
             metafunc, cases, None, always={*DTYPES_BY_DEVICE, *one_of_each(cases)}
         )

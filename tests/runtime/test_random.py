@@ -85,7 +85,7 @@ def test_generators(dev):
 
     assert_agrees(program, dev)
     assert isinstance(torch.Generator(dev), torch.Generator)
-    with pytest.raises(RuntimeError, match="Expected a 'remote' device type for generator"):
+    with pytest.raises(RuntimeError, match=f"Expected a '{dev.type}' device type for generator"):
         torch.rand(1, device=dev, generator=torch.Generator())
 
 

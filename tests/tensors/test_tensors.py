@@ -109,7 +109,7 @@ def test_printing_fetches_only_what_it_shows(dev, shape, dtype):
     x = local.to(dev)
     with counting(dev) as grown:
         shown = repr(x)
-    assert re.sub(r",\s+device='remote:\d+'", "", shown) == repr(local)
+    assert re.sub(rf",\s+device='{dev.type}:\d+'", "", shown) == repr(local)
     assert grown["round_trips"] == 1
     assert grown["bytes_received"] < 5000
 
