@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
 NEWEST_VENV ?= .venv-newest
+TORCH_VENV ?= .venv-torch
+PROGRAMS_VENV ?= .venv-programs
+MAMBA ?= micromamba
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 SAMPLES := tests/ops/test_torch_data.py
@@ -12,7 +15,7 @@ CORE_TESTS := tests/native/test_core.py tests/tensors tests/kernels tests/recove
 CPP := $(wildcard remotedev/native/csrc/* tests/cuda/null/*.h tests/cuda/null/*.cpp)
 
 .PHONY: demo test test-slow test-samples test-as-cuda test-fallback test-cuda test-newest test-gpu test-all \
-	test-with test-mixed lint bench bench-null
+	test-torch test-programs test-mac test-with test-mixed lint bench bench-null
 
 $(VENV)/.ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -30,6 +33,20 @@ $(NEWEST_VENV)/.ready:
 	$(PYTHON) -m venv $(NEWEST_VENV)
 	PIP_CONSTRAINT=/dev/null $(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade torch \
 		hypothesis numpy psutil pytest pytest-timeout pytest-xdist
+	touch $@
+
+# This is the last of conda-forge's builds that holds torch's test folder.
+$(TORCH_VENV)/.ready: setup.cfg
+	$(MAMBA) create -qy -p $(abspath $(TORCH_VENV)) -c conda-forge python=3.11 pip \
+		'pytorch=2.10.0=cpu_mkl_py311*_102'
+	$(TORCH_VENV)/bin/python -m pip install --quiet --editable '.[test-torch]'
+	touch $@
+
+# PyPI has no torchvision for a CPU build of torch on Linux.
+$(PROGRAMS_VENV)/.ready: setup.cfg tests/programs/requirements.txt
+	$(MAMBA) create -qy -p $(abspath $(PROGRAMS_VENV)) -c conda-forge python=3.11 pip \
+		'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
+	$(PROGRAMS_VENV)/bin/python -m pip install --quiet --editable . -r tests/programs/requirements.txt
 	touch $@
 
 demo: $(VENV)/.ready
@@ -66,6 +83,18 @@ test-newest: $(NEWEST_VENV)/.ready
 	cat $(NEWEST_VENV)/doctor.txt && grep -q 'core  *compiled' $(NEWEST_VENV)/doctor.txt
 	$(NEWEST_VENV)/bin/python $(PYTEST) -m 'not slow' tests/native/test_core.py tests/tensors \
 		tests/ops/test_programs.py tests/patches $(ARGS)
+
+# Torch's own tests, unchanged, in CUDA mode.
+test-torch: $(TORCH_VENV)/.ready
+	$(TORCH_VENV)/bin/python -m tests.upstream $(ARGS)
+
+# Other people's libraries, from a CPU build of torch.
+test-programs: $(PROGRAMS_VENV)/.ready
+	$(PROGRAMS_VENV)/bin/python -m tests.programs $(ARGS)
+
+# Compiles and links the core for an Apple silicon Mac. It runs no Mac code.
+test-mac: $(VENV)/.ready
+	$(BIN)/python -m tests.mac $(ARGS)
 
 # For a machine with a real GPU. It uses PYTHON as it is, and no network.
 test-gpu:

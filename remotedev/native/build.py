@@ -23,9 +23,14 @@ class NotBuilt(Exception):
     """Says why there is no library."""
 
 
+def _c10() -> Path:
+    """Torch's headers go with its libraries, which conda keeps outside the package."""
+    return (_TORCH / "lib" / f"libc10.{'dylib' if sys.platform == 'darwin' else 'so'}").resolve()
+
+
 def compile_flags() -> list[str]:
     standard = "c++20" if torch_version() >= (2, 12) else "c++17"
-    flags = [f"-std={standard}", "-isystem", str(_TORCH / "include")]
+    flags = [f"-std={standard}", "-isystem", str(_c10().parents[1] / "include")]
     if torch.distributed.is_available():
         flags.append("-DREMOTEDEV_DISTRIBUTED")
     if sys.platform == "linux":
@@ -51,9 +56,8 @@ def link_flags() -> list[str]:
 
 
 def _library_path() -> Path:
-    key = hashlib.sha256(
-        repr((internals.torch_commit, compile_flags(), os.uname().machine)).encode()
-    )
+    build = internals.torch_commit, _c10().stat().st_size  # Conda's builds name no commit.
+    key = hashlib.sha256(repr((build, compile_flags(), os.uname().machine)).encode())
     for source in sorted(SOURCES.iterdir()):
         key.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
