@@ -1,10 +1,8 @@
 """What `torch.cuda` has beyond `torch.remote`, or answers differently."""
 
-import contextlib
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,15 +14,42 @@ from ..runtime.device_module.asking import query
 from ..tensors import targets
 
 # What a device that is not CUDA's claims to be: the oldest kind that has all the dtypes.
-_STAND_IN = {"major": 8, "minor": 0, "gcnArchName": "none"}
+_STAND_IN = {
+    "major": 8,
+    "minor": 0,
+    "gcnArchName": "none",
+    "uuid": "00000000-0000-0000-0000-000000000000",
+    "warp_size": 32,
+    "max_threads_per_block": 1024,
+    "max_threads_per_multi_processor": 2048,
+    "regs_per_multiprocessor": 65536,
+    **dict.fromkeys(
+        "shared_memory_per_block shared_memory_per_block_optin "
+        "shared_memory_per_multiprocessor".split(),
+        48 * 1024,
+    ),
+    **dict.fromkeys(
+        "L2_cache_size clock_rate is_integrated is_multi_gpu_board memory_bus_width "
+        "memory_clock_rate pci_bus_id pci_device_id pci_domain_id".split(),
+        0,
+    ),
+}
 # These compare the CUDA that they were built for with that of this machine's torch.
 _ASKING_OF_THE_BUILD = "torchvision.", "torchaudio.", "torch.utils.cpp_extension"
 
 version: str | None = None  # Of the workers' CUDA.
 
 
-def get_device_properties(device: Any = None) -> SimpleNamespace:
-    return SimpleNamespace(**_STAND_IN | query("get_device_properties", _plain(device)))
+class DeviceProperties(SimpleNamespace):
+    pass
+
+
+def has_context(index: int) -> bool:
+    return index in targets.table
+
+
+def get_device_properties(device: Any = None) -> DeviceProperties:
+    return DeviceProperties(**_STAND_IN | query("get_device_properties", _plain(device)))
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
@@ -52,11 +77,6 @@ class DefaultGenerators:
 
     def __getitem__(self, index: Any) -> Any:
         return random.default_generators()[index]
-
-
-@contextlib.contextmanager
-def unmarked(*_: Any, **__: Any) -> Iterator[None]:
-    yield
 
 
 def _allow_legacy_types() -> None:

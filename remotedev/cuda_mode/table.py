@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,18 +10,26 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from ..errors import RemoteError
 from ..kernels import attention
 from ..patches.patch import Patch, constant
 from ..runtime import capture, device_module
 from ..runtime.device_module import devices, memory, random, refused, streams
 from ..runtime.device_module.asking import query
-from . import comm, foreign, module, tracebacks
+from . import foreign, history, module, refusals, tracebacks
+from .bindings import BINDINGS
 
 _THE_WORKERS = "the GPU is the worker's"
-_LOCAL_ONLY = "it only annotates or tunes the work of a local GPU"
-_OWN_TOOLS = "it belongs to CUDA's own tools. Use torch.cuda inside dev.run()."
-_REFUSED_MODULES = "gds", "green_contexts", "jiterator", "nccl", "tunable"
+_REFUSED_MODULES = {
+    "gds": refusals.FILES,
+    "green_contexts": refusals.HANDLES,
+    "jiterator": refusals.KERNELS,
+    "nccl": refusals.COLLECTIVES,
+}
+# `torch.remote` lacks these, but torch's own code for them works over our bindings.
+_KEPT = re.compile(
+    r"\w+(Tensor|Storage|Error)|make_graphed_callables|check_error|cudaStatus|cudart"
+    r"|get_gencode_flags|[gs]et_sync_debug_mode|caching_allocator_(enable|disabled)"
+)
 
 
 def _answered(owner: str, reason: str, values: dict[str, Any], **details: Any) -> Iterator[Patch]:
@@ -29,13 +38,10 @@ def _answered(owner: str, reason: str, values: dict[str, Any], **details: Any) -
 
 
 def _refused(owner: str, name: str, reason: str) -> Patch:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise RemoteError(f"{owner}.{name} does not work on a remote GPU: {reason}")
-
     def replace(original: Any) -> Any:
-        if isinstance(original, type):
-            return type(name, (), {"__init__": refuse})
-        return functools.wraps(original)(refuse)
+        is_class = isinstance(original, type)
+        refusal = refusals.refusing(f"{owner}.{name}", reason, as_class=is_class)
+        return refusal if is_class else functools.wraps(original)(refusal)
 
     return Patch(f"{owner}:{name}", reason, replace)
 
@@ -49,6 +55,7 @@ def _of_torch_cuda() -> Iterator[Patch]:
         "get_device_capability": module.get_device_capability,
         "get_arch_list": module.get_arch_list,
         "default_generators": module.DefaultGenerators(),
+        "_CudaDeviceProperties": module.DeviceProperties,
         "ipc_collect": module.nothing,
         "_lazy_init": lambda: None,
         "_lazy_call": lambda action, **_: action(),
@@ -56,33 +63,36 @@ def _of_torch_cuda() -> Iterator[Patch]:
         "_initialized": True,  # Without this, checkpointing would not restore random streams.
         "_exchange_device": devices.exchange_device,
         "_maybe_exchange_device": lambda index: devices.exchange_device(index),
-        "_sleep": module.nothing,
     }
     known = vars(torch.cuda)  # Which names it has depends on the version of torch.
     yield from _answered("torch.cuda", _THE_WORKERS, {k: ours[k] for k in ours if k in known})
     for name, original in known.items():
-        is_kept = name.endswith(("Tensor", "Storage", "Error", "make_graphed_callables"))
-        if callable(original) and not is_kept and name not in ours:
+        if callable(original) and not _KEPT.fullmatch(name) and name not in ours:
             if reason := refused.reason_against(name):
                 yield _refused("torch.cuda", name, reason)
 
 
 def _of_cudas_tools() -> Iterator[Patch]:
-    for owner in filter(sys.modules.get, (f"torch.cuda.{name}" for name in _REFUSED_MODULES)):
-        for name, value in vars(sys.modules[owner]).items():
+    for name, reason in _REFUSED_MODULES.items():
+        owner = f"torch.cuda.{name}"
+        for name, value in vars(sys.modules[owner]).items() if owner in sys.modules else ():
             is_public = getattr(value, "__module__", "") == owner and not name.startswith("_")
-            if (owner, name) == ("torch.cuda.nccl", "is_available"):
-                yield from _answered(owner, _OWN_TOOLS, {name: lambda _: False})
-            elif is_public:
-                yield _refused(owner, name, _OWN_TOOLS)
-    for name in "_record_memory_history", "_snapshot", "_dump_snapshot":
-        yield _refused("torch.cuda.memory", name, _OWN_TOOLS)
-    marks = dict.fromkeys(
-        ("range_push", "range_pop", "range_start", "range_end", "mark"), module.nothing
+            if name == "is_available":
+                yield from _answered(owner, reason, {name: lambda *_: False})
+            elif is_public and name != "version":
+                yield _refused(owner, name, reason)
+
+
+def _of_bindings() -> Iterator[Patch]:
+    yield from _answered("torch._C", _THE_WORKERS, BINDINGS, may_add=True)
+    for owner, name in ("torch.cuda", "_cudart"), ("torch.cuda.nvtx", "_nvtx"):
+        yield from _answered(owner, "it has imported it already", {name: BINDINGS[name]})
+    limit = (BINDINGS[f"_cuda_{verb}_cudnn_benchmark_limit"] for verb in ("get", "set"))
+    yield Patch(
+        "torch.backends.cudnn:CudnnModule.benchmark_limit",
+        _THE_WORKERS,
+        constant(torch.backends.ContextProp(*limit)),
     )
-    yield from _answered("torch.cuda.nvtx", _LOCAL_ONLY, marks | {"range": module.unmarked})
-    switches = dict.fromkeys(("start", "stop"), module.nothing)
-    yield from _answered("torch.cuda.profiler", _LOCAL_ONLY, switches)
 
 
 def _of_backends() -> Iterator[Patch]:
@@ -102,18 +112,15 @@ def _of_backends() -> Iterator[Patch]:
 
 
 PATCHES = [
+    *_of_bindings(),
     *_of_torch_cuda(),
     *_of_cudas_tools(),
     *_of_backends(),
-    *_answered("torch._C", "nn.DataParallel calls it", comm.FUNCTIONS, may_add=True),
-    *_answered(
-        "torch._C",
-        "torch.compiler.reset() imports it, and a CPU build has none",
-        {
-            "_cuda_CUDAAllocator_AllocatorState": object,
-            "_set_cached_tensors_enabled": module.nothing,
-        },
-        may_add=True,
+    Patch("torch.cuda.memory:_record_memory_history", _THE_WORKERS, history.record),
+    Patch(
+        "torch._C:_has_mps",
+        "torch has room for one accelerator, and seeding would ask a Mac's for its generator",
+        constant(False),
     ),
     Patch(
         "torch.profiler.profiler:supported_activities torch.profiler:supported_activities",

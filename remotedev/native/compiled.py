@@ -32,6 +32,8 @@ _SCHEMAS = {
     "new_generator": "(int index) -> Tensor",
     "get_random": "(int index, int handle, str part) -> int",
     "set_random": "(int index, int handle, str part, int value) -> ()",
+    "share_random": "(int index, int source, int destination) -> ()",
+    "ask_plan_cache": "(int index, str action, int[] arguments) -> int",
     "get_random_state": "(int index, int handle) -> Tensor",
     "set_random_state": "(int index, int handle, int[] state) -> ()",
 }
@@ -170,6 +172,13 @@ class CompiledCore:
 
     def set_nbytes(self, storage: Any, nbytes: int) -> None:
         self._library.set_nbytes(storage_identity(storage), nbytes)
+
+    def pin(self, address: int, nbytes: int) -> bool:
+        """Make existing memory say that it is pinned. False if it does already."""
+        return bool(self._library.pin(ctypes.c_void_p(address), ctypes.c_size_t(nbytes)))
+
+    def unpin(self, address: int) -> bool:
+        return bool(self._library.unpin(ctypes.c_void_p(address)))
 
     def default_generator(self, index: int) -> torch.Generator:
         generator: torch.Generator = self._library.wrap_default_generator(index)

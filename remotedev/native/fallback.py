@@ -233,6 +233,15 @@ class _Generator(torch.Generator):
         self._services.set_random_state(self._index, self.handle, state.tolist())
         return self
 
+    def graphsafe_get_state(self) -> torch.Generator:
+        return torch.Generator(self.device).graphsafe_set_state(self)
+
+    def graphsafe_set_state(self, state: Any) -> "_Generator":
+        if state.device != self.device:
+            raise RuntimeError(f"Expected a generator of {self.device}, but got {state.device}")
+        self._services.share_random(self._index, state.handle, self.handle)
+        return self
+
     def clone_state(self) -> torch.Generator:
         return torch.Generator(self.device).set_state(self.get_state())
 

@@ -7,8 +7,9 @@ from ..protocol.tensors import from_bytes
 from ..session.handles import live
 from ..tensors import storage, targets
 from ..tensors.targets import Target
-from ..wire.messages import GetRandom, RandomPart, SetRandom
+from ..wire.messages import GetRandom, RandomPart, SetRandom, ShareRandom
 from . import events, profiling
+from .device_module.asking import query
 
 _DEFAULT_SEED = 67280421310721  # That of any new generator of torch's.
 _SEEDS = 2**64  # C++ passes them as signed numbers.
@@ -24,6 +25,14 @@ def synchronize(index: int) -> None:
 
 def allocate(index: int, nbytes: int) -> torch.Tensor:
     return memory.allocate([nbytes], dtype=torch.uint8, device=targets.resolve(index).local)  # type: ignore[no-any-return]
+
+
+def ask_plan_cache(index: int, action: str, arguments: list[int]) -> int:
+    """cuFFT's. Any other device has room for no plans."""
+    target = targets.resolve(index)
+    if target.device.type != "cuda":
+        return 0
+    return query(f"torch._cufft_{action}", index, target.device.index, *arguments) or 0
 
 
 resize_storage = memory.resize_storage
@@ -60,6 +69,13 @@ def set_random(index: int, handle: int, part: RandomPart, value: int) -> None:
         return
     target = _owner(index, handle)
     target.session.submit(SetRandom(str(target.device), handle or None, part, value % _SEEDS))
+
+
+def share_random(index: int, source: int, destination: int) -> None:
+    target = _owner(index, destination)
+    if _owner(index, source) is not target:
+        raise RuntimeError("only generators of the same device can share a state")
+    target.session.submit(ShareRandom(str(target.device), source or None, destination or None))
 
 
 def get_random_state(index: int, handle: int) -> torch.Tensor:

@@ -14,7 +14,7 @@ from ..native.choice import core
 from ..protocol.internals import torch_version
 from ..session import handles
 from ..session.session import Session
-from ..wire.messages import OpenDevice, SeedAll, SetRandom
+from ..wire.messages import OpenDevice, SeedAll, SetRandom, TuneDevice
 
 MAX_DEVICES = 128  # Torch keeps a device index in a signed byte.
 
@@ -60,6 +60,7 @@ table: dict[int, Target] = {}
 cuda_map = CudaDeviceMap()
 thread = _ThreadState()
 seeds: dict[int | None, int] = {}  # For devices that are yet to be opened. None stands for all.
+tuning: dict[str, tuple[str, tuple[Any, ...], dict[str, Any]]] = {}  # Likewise.
 _lock = threading.RLock()
 
 
@@ -79,6 +80,8 @@ def target_for(session: Session, device: torch.device) -> Target:
         session.submit(OpenDevice(str(device)))
         if index in seeds:
             session.submit(SetRandom(str(device), None, "seed", seeds.pop(index)))
+        for call in list(tuning.values()):
+            session.submit(TuneDevice(str(device), *call))
         table[index] = target
         announce_devices()
         return target

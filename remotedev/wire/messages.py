@@ -160,6 +160,25 @@ class KeepRandom(Command):
 
 
 @dataclass
+class ShareRandom(Command):
+    """From now on one generator draws from another's state. None is the device's own."""
+
+    device: str
+    source: int | None
+    destination: int | None
+
+
+@dataclass
+class TuneDevice(Command):
+    """As `QueryDevice`, for a function that returns nothing. A device that lacks it ignores it."""
+
+    device: str
+    function: str
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+@dataclass
 class Invalidate(Command):
     """The call that last wrote this storage also made it, so it has no value to go back to."""
 
@@ -350,7 +369,7 @@ class ListDevices(Request[list[str]]):
 class QueryDevice(Request[Any]):
     ignores_errors = is_allowed_in_capture = True
     device: str
-    question: str  # A function of the device's module, such as `torch.cuda`.
+    question: str  # A function of the device's module, or a full name such as "torch._C.name".
     arguments: tuple[Any, ...]
 
 

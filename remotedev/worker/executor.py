@@ -71,7 +71,9 @@ class Executor:
             m.SetVariables: lambda c: os.environ.update(c.variables),
             m.OpenDevice: own.open,
             m.SetRandom: own.set_random,
-            m.KeepRandom: own.keep_random,
+            m.TuneDevice: own.tune,
+            m.KeepRandom: self._capturable(own.keep_random, "handle"),
+            m.ShareRandom: self._capturable(own.share_random, "source", "destination"),
             m.SeedAll: lambda c: torch.manual_seed(c.seed),
             m.SplitRandom: own.split_random,
             m.Invalidate: lambda c: failures.invalidate(c.handle),
@@ -212,6 +214,16 @@ class Executor:
         capture = Capture(self._store, torch.device(request.device), request.pool)
         self._store.table[request.ticket] = capture
         self._captures[self._failures.thread] = capture
+
+    def _capturable(self, handler: Callable[[Any], None], *handles: str) -> Callable[[Any], None]:
+        """For a command that a capture records. `handles` are the fields that hold one."""
+
+        def carry_out(command: m.Command) -> None:
+            if capture := self._captures.get(self._failures.thread):
+                return capture.add_command(handler, command, handles)
+            handler(command)
+
+        return carry_out
 
     def _replay(self, command: m.Replay) -> None:
         capture, failures = self._store.table[command.capture], self._failures

@@ -134,6 +134,14 @@ void set_nbytes(c10::StorageImpl* storage, size_t nbytes) {
   return guarded([&] { storage->set_nbytes(nbytes); });
 }
 
+int pin(const void* data, size_t nbytes) {
+  return guarded([&] { return remotedev::pinned_allocator().add(data, nbytes) ? 1 : 0; });
+}
+
+int unpin(const void* data) {
+  return guarded([&] { return remotedev::pinned_allocator().remove(data) ? 1 : 0; });
+}
+
 PyObject* wrap_default_generator(int index) {
   return guarded([&] {
     return THPGenerator_Wrap(remotedev::default_generator(static_cast<c10::DeviceIndex>(index)));

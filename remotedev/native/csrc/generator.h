@@ -47,6 +47,17 @@ class Generator final : public c10::GeneratorImpl {
     const std::vector<int64_t> values(bytes, bytes + state.numel());
     ask("remotedev::set_random_state", index(), handle(), values);
   }
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    auto twin = fresh(device_.index());
+    ask("remotedev::share_random", index(), handle(), twin->handle());
+    return twin;
+  }
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    TORCH_CHECK(other->device() == device_, "Expected a generator of ", device_, ", but got ",
+                other->device());
+    ask("remotedev::share_random", index(), static_cast<const Generator&>(*other).handle(),
+        handle());
+  }
 
  private:
   int64_t index() const { return device_.index(); }

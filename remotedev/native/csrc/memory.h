@@ -41,10 +41,18 @@ class PinnedAllocator final : public at::HostAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     void* data = c10::alloc_cpu(nbytes);
     if (data != nullptr) {
-      const std::scoped_lock held(lock_);
-      blocks_[static_cast<char*>(data)] = nbytes;
+      remove(data);  // A program may free memory without unpinning it.
+      add(data, nbytes);
     }
     return {data, data, [](void* block) { pinned_allocator().release(block); }, c10::kCPU};
+  }
+  bool add(const void* data, size_t nbytes) {
+    const std::scoped_lock held(lock_);
+    return blocks_.emplace(static_cast<const char*>(data), nbytes).second;
+  }
+  bool remove(const void* data) {
+    const std::scoped_lock held(lock_);
+    return blocks_.erase(static_cast<const char*>(data)) != 0;
   }
   bool holds(const void* data) {
     const std::scoped_lock held(lock_);
@@ -69,10 +77,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
  private:
   void release(void* data) {
-    {
-      const std::scoped_lock held(lock_);
-      blocks_.erase(static_cast<char*>(data));
-    }
+    remove(data);
     c10::free_cpu(data);
   }
 

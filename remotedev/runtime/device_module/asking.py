@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...tensors import targets
-from ...wire.messages import QueryDevice
+from ...wire.messages import QueryDevice, TuneDevice
 
 _NEVER_CHANGING = re.compile(r"get_device_\w+|is_\w+_supported|cudnn_version")
 
@@ -18,6 +18,18 @@ def query(question: str, device: Any, *arguments: Any) -> Any:
     if _NEVER_CHANGING.fullmatch(question):  # Autocast asks some of these on every step.
         target.answers[question, arguments] = answer
     return answer
+
+
+def tune(function: str, *arguments: Any, lasts_as: str = "", **options: Any) -> None:
+    """Call a function that returns nothing on every open device, without waiting.
+
+    Devices that open later get the last call under each name `lasts_as`.
+    """
+    if lasts_as:
+        targets.tuning[lasts_as] = function, arguments, options
+    for target in targets.known():
+        if target.is_open:
+            target.session.submit(TuneDevice(str(target.device), function, arguments, options))
 
 
 def asking(question: str) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...tensors import targets
-from .asking import asking, query
+from .asking import asking, query, tune
 
 __all__ = """device_memory_used empty_cache get_allocator_backend get_per_process_memory_fraction
     host_memory_stats host_memory_stats_as_nested_dict list_gpu_processes max_memory_allocated
@@ -35,9 +35,9 @@ reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 
 def empty_cache() -> None:
-    for target in targets.known():
-        if target.is_open:
-            query("empty_cache", target.index)
+    tune("empty_cache")
+    for session in targets.open_sessions():
+        session.flush()  # The program may be making room for another one.
 
 
 def memory_snapshot(mempool_id: Any = None, include_traces: bool = True) -> Any:

@@ -48,7 +48,6 @@ class _KeptState:
     """A state that stays on the worker, for callers that only hand it back."""
 
     def __init__(self, target: targets.Target) -> None:
-        target.session.refuse_in_capture("saving a random state")
         self._target, self._handle = target, target.session.new_handle(self)
         self.submit(restores=False)
 

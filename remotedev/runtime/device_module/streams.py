@@ -24,6 +24,14 @@ class Stream(torch.Stream):
     def priority_range() -> tuple[int, int]:
         return 0, 0
 
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
     @property
     def cuda_stream(self) -> int:
         raise RemoteError(
@@ -34,19 +42,47 @@ class Stream(torch.Stream):
 
 class _AnyEvent(type):
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch.Event) and value.device.type == targets.TYPE.name
+        is_ours = isinstance(value, torch.Event) and value.device.type == targets.TYPE.name
+        return is_ours and (cls is Event or super().__instancecheck__(value))
 
 
-class Event(metaclass=_AnyEvent):
-    """Makes a plain `torch.Event`, since some of its methods refuse a subclass."""
+class Event(torch.Event, metaclass=_AnyEvent):
+    """Torch's methods refuse a subclass. So this makes a plain event, and a subclass holds one."""
+
+    _plain: torch.Event
 
     def __new__(
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> Any:
         require_compiled_core("torch.remote.Event")
         if interprocess:
             raise NotImplementedError("a remote event cannot be shared between processes")
-        return torch.Event(targets.resolve().local, enable_timing=enable_timing)
+        device = torch.device(targets.TYPE.name)
+        plain = torch.Event(device, enable_timing=bool(enable_timing))
+        if cls is Event:
+            return plain
+        self = super().__new__(cls, device)
+        self._plain = plain
+        return self
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        self._plain.record(stream or current_stream())
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        self._plain.wait(stream or current_stream())
+
+    def query(self) -> bool:
+        return self._plain.query()
+
+    def synchronize(self) -> None:
+        self._plain.synchronize()
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        return self._plain.elapsed_time(getattr(end_event, "_plain", end_event))
 
 
 def _stream(number: int, device: Any) -> Stream:
@@ -83,4 +119,5 @@ class StreamContext:
             core().visit_device(self._earlier[0])
 
 
-stream = StreamContext
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)

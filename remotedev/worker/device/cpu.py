@@ -4,22 +4,37 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+_COUNTED = "allocation segment active inactive_split inactive_split_bytes".split()
+_IN_BYTES = "active_bytes allocated_bytes requested_bytes reserved_bytes".split()
+_EVENTS = "num_alloc_retries num_device_alloc num_device_free num_ooms num_sync_all_streams".split()
+# Programs that report on their GPU ask these, and should go on.
+_CONSTANT: dict[str, Any] = {
+    **dict.fromkeys("clock_rate memory_usage power_draw temperature utilization".split(), 0),
+    "get_allocator_backend": "native",
+    "get_arch_list": [],
+    "get_per_process_memory_fraction": 1.0,
+    "host_memory_stats": {},
+    "host_memory_stats_as_nested_dict": {},
+    "is_bf16_supported": True,
+    "is_tf32_supported": False,
+    "list_gpu_processes": "This worker's device is a CPU.",
+    "memory_snapshot": [],
+}
 
 
 def answer(question: str, bytes_held: Callable[[], int]) -> Any:
     match question:
-        case "memory_allocated" | "memory_reserved":
+        case "memory_allocated" | "memory_reserved" | "device_memory_used":
             return bytes_held()
         case "max_memory_allocated" | "max_memory_reserved":
             return _peak()
         case "memory_stats_as_nested_dict":
-            amounts = {"all": {"current": bytes_held(), "peak": _peak()}}
-            return {f"{kind}_bytes": amounts for kind in ("active", "allocated", "reserved")}
+            return _statistics(bytes_held())
         case "memory_stats":
-            nested = answer("memory_stats_as_nested_dict", bytes_held).items()
-            return {f"{kind}.all.{k}": v for kind, pools in nested for k, v in pools["all"].items()}
+            return dict(_flattened(_statistics(bytes_held())))
         case "memory_summary":
             return f"Tensors hold {bytes_held():,} bytes. The process has peaked at {_peak():,}."
         case "mem_get_info":
@@ -30,11 +45,33 @@ def answer(question: str, bytes_held: Callable[[], int]) -> Any:
         case "get_device_properties":
             name, cores = answer("get_device_name", bytes_held), os.cpu_count()
             return {"name": name, "total_memory": _total(), "multi_processor_count": cores}
-        case "is_bf16_supported" | "is_tf32_supported":
-            return question == "is_bf16_supported"
-        case "empty_cache" | "reset_peak_memory_stats" | "reset_accumulated_memory_stats":
+        case _ if question in _CONSTANT:
+            return _CONSTANT[question]
+        case _ if question.startswith(("reset_", "set_")):
             return None
     raise NotImplementedError(f"{question}() has no meaning for a CPU worker")
+
+
+def _statistics(held: int) -> dict[str, Any]:
+    """With the keys of CUDA's. What a CPU does not count is 0."""
+    zeros = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
+    pools = dict.fromkeys(("all", "small_pool", "large_pool"), zeros)
+    in_bytes = pools | {"all": zeros | {"current": held, "peak": _peak()}}
+    return {
+        **dict.fromkeys(_COUNTED, pools),
+        **dict.fromkeys(_IN_BYTES, in_bytes),
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
+        **dict.fromkeys(_EVENTS, 0),
+        "max_split_size": -1,
+    }
+
+
+def _flattened(nested: dict[str, Any], start: str = "") -> Iterator[tuple[str, int]]:
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{start}{key}.")
+        else:
+            yield start + key, value
 
 
 def _peak() -> int:

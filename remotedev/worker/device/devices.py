@@ -2,12 +2,23 @@
 
 import hashlib
 import warnings
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from ...protocol.tensors import DTYPES, from_bytes, to_bytes
-from ...wire.messages import GetRandom, KeepRandom, OpenDevice, QueryDevice, SetRandom, SplitRandom
+from ...wire.messages import (
+    GetRandom,
+    KeepRandom,
+    OpenDevice,
+    QueryDevice,
+    SetRandom,
+    ShareRandom,
+    SplitRandom,
+    TuneDevice,
+)
 from ..store import Store
 from . import cpu
 
@@ -112,6 +123,39 @@ class Devices:
         else:
             table[command.handle] = _own_state(device)
 
+    def share_random(self, command: ShareRandom) -> None:
+        device, table = torch.device(command.device), self._store.table
+        is_cpu = device.type == "cpu"
+        own = (
+            torch.default_generator if is_cpu else _module(device).default_generators[device.index]
+        )
+        source = table[command.source] if command.source else own
+        if not is_cpu:
+            (table[command.destination] if command.destination else own).graphsafe_set_state(source)
+        elif command.destination:
+            table[command.destination] = source
+        elif source is not own:  # A CPU's own cannot be replaced, so the states change places.
+            earlier = own.clone_state()
+            own.set_state(source.get_state())
+            for handle, entry in table.items():
+                if entry is own or entry is source:
+                    table[handle] = earlier if entry is own else own
+
+    def tune(self, command: TuneDevice) -> None:
+        device = torch.device(command.device)
+        if device.type != "cpu" and (function := self._function(device, command.function)):
+            function(*command.arguments, **command.options)
+
+    def _function(self, device: torch.device, name: str) -> Callable[..., Any] | None:
+        """It also makes the device current, since most take none."""
+        self.select(device)
+        owner = torch if name.startswith("torch.") else _module(device)
+        try:
+            is_foreign = owner is torch and device.type != "cuda"
+            return None if is_foreign else attrgetter(name.removeprefix("torch."))(owner)
+        except AttributeError:
+            return None
+
     def query(self, request: QueryDevice) -> Any:
         """Call one of the device module's functions, or give the CPU's nearest answer."""
         device, question = torch.device(request.device), request.question
@@ -121,10 +165,8 @@ class Devices:
             return torch.backends.cudnn.version() if device.type == "cuda" else None
         if device.type == "cpu":
             return cpu.answer(question, lambda: self._store.bytes_held(device))
-        function = getattr(_module(device), question, None)
-        if function is None:
-            raise NotImplementedError(f"torch.{device.type} has no {question}()")
-        self.select(device)
+        if not (function := self._function(device, question)):
+            raise NotImplementedError(f"the worker's torch has no {question}() for {device.type}")
         if question == "get_device_properties":
             return _fields_of(function(device))
         return _plain(function(*request.arguments))

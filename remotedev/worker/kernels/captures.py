@@ -6,13 +6,15 @@ A capture holds all that it touches under handles of its own, as the client may 
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...protocol.tensors import HANDLE_MASK, HANDLE_STEP, TensorMeta
-from ...wire.messages import Op
+from ...wire.messages import Command, Op
 from ..failures import Effects
 from ..runner import Runner
 from ..store import Opaque, Store
@@ -29,14 +31,14 @@ def _drop(table: dict[int, Any], handles: list[int]) -> None:
 class Capture:
     def __init__(self, store: Store, device: torch.device, pool: int | None) -> None:
         self._store, self._device, self._pool = store, device, pool
-        self._steps: list[tuple[Runner, Op] | int] = []  # A number is a free.
+        self._steps: list[tuple[Runner, Op] | Callable[[], Any]] = []
         self._own: dict[int, int] = {}  # By the client's handle.
         self._made: dict[
             int, TensorMeta
         ] = {}  # Likewise: what the client still has of those it made.
         self._outer: dict[int, Any] = {}  # Likewise: the entries that outlive a replay.
         self._written: set[int] = set()
-        self._generators: list[torch.Generator] = []
+        self._generators: list[torch.Generator] = []  # A CUDA graph must be told of each.
         self._homes: dict[int, tuple[int, Any]] = {}  # Where each result goes, by our handle.
         self._graph: Any = None
         self._held: list[int] = []
@@ -46,6 +48,15 @@ class Capture:
         self._held.append(own := _next_own_handle())
         self._own[handle] = own
         return own
+
+    def _hold(self, handle: int) -> int:
+        """For a generator or a random state, which a step of ours may be the one to make."""
+        if handle not in self._own:
+            table = self._store.table
+            table[self._adopt(handle)] = held = table.get(handle)
+            if isinstance(held, torch.Generator):
+                self._generators.append(held)
+        return self._own[handle]
 
     def add(self, runner: Runner, command: Op) -> None:
         values, table = list(command), self._store.table
@@ -57,18 +68,22 @@ class Capture:
                 self._written.add(handle)
             values[position] += self._own[handle] - handle
         for position in runner.objects:
-            self._generators.append(generator := table[command[position]])
-            values[position] = self._adopt(command[position])
-            table[values[position]] = generator
+            values[position] = self._hold(command[position])
         for _, position, meta, _ in runner.outputs:
             values[position] = self._adopt(command[position])
             self._made[command[position]] = meta
             self._store.reserved[command[position]] = meta, runner.device
         self._steps.append((runner, tuple(values)))
 
+    def add_command(
+        self, handler: Callable[[Any], None], command: Command, handles: tuple[str, ...]
+    ) -> None:
+        own = {name: self._hold(h) for name in handles if (h := getattr(command, name))}
+        self._steps.append(partial(handler, replace(command, **own)))  # type: ignore[type-var]
+
     def free(self, handle: int) -> None:
         if self._made.pop(handle, None):
-            self._steps.append(self._own[handle])
+            self._steps.append(partial(self._store.table.pop, self._own[handle]))
 
     def finish(self) -> None:
         store, own = self._store, self._own
@@ -104,15 +119,14 @@ class Capture:
             self._run_steps()
 
     def _run_steps(self) -> None:
-        table, homes = self._store.table, self._homes
         for step in self._steps:
-            if isinstance(step, int):
-                del table[step]
+            if callable(step):
+                step()
                 continue
             runner, command = step
             runner.run(command)
             for _, position, _, _ in runner.outputs:
-                if command[position] in homes:
+                if command[position] in self._homes:
                     self._bring_home(command[position])
 
     def _bring_home(self, own: int) -> None:
