@@ -35,7 +35,7 @@ $(NEWEST_VENV)/.ready:
 		hypothesis numpy psutil pytest pytest-timeout pytest-xdist
 	touch $@
 
-# This is the last of conda-forge's builds that holds torch's test folder.
+# The oldest torch that we support is the closest to the tests that conda-forge has.
 $(TORCH_VENV)/.ready: setup.cfg
 	$(MAMBA) create -qy -p $(abspath $(TORCH_VENV)) -c conda-forge python=3.11 pip \
 		'pytorch=2.10.0=cpu_mkl_py311*_102'

@@ -60,6 +60,8 @@ def backend(
             f"Inductor's own. It got {options or compiler!r}"
         )
     inductor = internals.inductor_options(mode, options) if compiler else None
+    if any(str(node.target).startswith("streams.") for node in graph.graph.nodes):
+        return graph.forward  # Streams and events live on the client, so the ops go one by one.
     return internals.aot_backend(lambda traced, _: _compile(traced, inductor))(graph, inputs)
 
 

@@ -104,7 +104,9 @@ _REFUSED = {
         _cuda_cudaCachingAllocator_raw_alloc _cuda_cudaCachingAllocator_raw_delete
         _cuda_cudaHostAllocator _cuda_customAllocator _cuda_endAllocateToPool _cuda_getAllocator
         _cuda_getCheckpointState _cuda_releasePool _cuda_setCheckpointPoolState
-        _free_And_Remove_DeleterFn _has_Standard_Deleter _tensors_data_ptrs_at_indices_equal""",
+        _free_And_Remove_DeleterFn _has_Standard_Deleter _tensors_data_ptrs_at_indices_equal
+        _clear_storage_data_ptr_access_error_msg _set_storage_access_error_msg
+        _set_storage_data_ptr_access_error_msg""",
     refusals.HANDLES: """_cuda_getCurrentBlasHandle _cuda_getCurrentRawStream
         _cuda_getCurrentSolverHandle _cuda_getStreamFromExternal""",
     refusals.KERNELS: """_FastCudaLauncher _StaticCudaLauncher

@@ -150,6 +150,11 @@ PATCHES = [
         lambda _: lambda *_: None,
     ),
     Patch(
+        "torch._functorch._aot_autograd.streams:sync_deallocations",
+        "our streams never overlap, and it would ask this machine's driver for the GPU's speed",
+        lambda _: lambda graph: None,
+    ),
+    Patch(
         "torch.utils._triton:has_triton",
         "compiling for this machine's CPU would look for its driver",
         lambda _: functools.cache(lambda *_, **__: False),

@@ -86,6 +86,8 @@ def autocasting(name: str) -> Callable[..., Any]:
 def route(definition: Any) -> None:
     """For a `torch.library.custom_op`, whose one Python body may be meant for every device."""
     name = internals.custom_op_facts(definition)[0]
+    if OpName.of(name).namespace == "streams":
+        return  # Dynamo's own, which look up this process's streams and events by number.
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         _, module, has_generic_body = internals.custom_op_facts(definition)

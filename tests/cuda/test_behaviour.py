@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from remotedev import RemoteDevice, RemoteModule, WorkerLost, cli
 from remotedev.protocol import trials
 
-from ..support import assert_same, counting
+from ..support import ROOT, assert_same, counting, run_script
 from .conftest import null_worker
 from .observing import count, metadata, recording, there, work
 
@@ -299,3 +299,24 @@ def test_a_replay_is_one_launch_of_a_real_graph(gpu):
     with recording(gpu) as lines:
         graph.replay()
     assert (count(lines, "graph"), count(lines, "kernel"), count(lines, "library")) == (1, 0, 0)
+
+
+def test_cudas_tools_reach_the_workers_gpu():
+    code = """
+        import pickle, torch, remotedev
+        from tests.cuda.conftest import null_worker
+        null_worker("null")
+        remotedev.as_cuda("null/cuda:0")
+        torch.cuda.memory._record_memory_history(stacks="python")
+        x, gpu = torch.ones(1 << 20, device="cuda"), remotedev.RemoteDevice("cuda:0")
+        (trace, *_) = torch.cuda.memory._snapshot()["device_traces"]
+        assert x.nbytes in [event["size"] for event in trace if event["action"] == "alloc"]
+        assert torch.cuda.nccl.version() == gpu.run(lambda: torch.cuda.nccl.version()) > (2,)
+        with torch.backends.cudnn.flags(enabled=True, benchmark_limit=3):
+            assert gpu.run(lambda: torch.backends.cudnn.benchmark_limit) == 3
+        assert gpu.run(lambda: torch.backends.cudnn.benchmark_limit) == 10
+        del x
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() == 0
+    """
+    run_script(code, cwd=ROOT)

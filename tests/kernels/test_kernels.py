@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from ..support import assert_agrees, counting, run_script
+from ..support import assert_agrees, assert_same, counting, run_script
 
 
 def gradients(outputs, leaves, **options):
@@ -286,3 +286,12 @@ def test_an_out_tensor_whose_kernel_prefers_another_layout(dev):
         ]
 
     assert_agrees(program, dev)
+
+
+@pytest.mark.parametrize("name", ["mm", "addmm", "bmm", "baddbmm"])
+def test_a_product_of_halves_can_be_float32(dev, name):
+    shape = (2, 8, 8) if name.startswith("b") else (8, 8)
+    halves = [torch.randn(shape).half() for _ in range(3 if "add" in name else 2)]
+    product = getattr(torch, name)
+    ours = product(*(x.to(dev) for x in halves), out_dtype=torch.float32)
+    assert_same(ours, product(*(x.float() for x in halves)))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from remotedev import RemoteError
 
@@ -131,3 +132,19 @@ def test_a_replay_that_does_not_run_leaves_no_earlier_result(dev, capture, fault
     ids.fill_(2)
     graph.replay()
     assert result.item() == 2
+
+
+def test_checkpointing_draws_the_same_mask_twice_in_each_replay(dev, capture):
+    x = torch.ones(64, device=dev, requires_grad=True)
+
+    def step():
+        y = checkpoint(lambda t: F.dropout(t, 0.5) * t, x, use_reentrant=False)
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    graph, (y, gradient) = capture(step)
+    results = []
+    for _ in range(2):
+        graph.replay()
+        assert_same(gradient, 2 * y)
+        results.append(y.tolist())
+    assert results[0] != results[1]

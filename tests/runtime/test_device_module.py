@@ -232,3 +232,21 @@ def test_the_worker_imports_the_library_of_an_op(dev, tmp_path, monkeypatch):
         lambda folder: (sys.path.append(folder), __import__("os").getpid()), str(tmp_path)
     )[1]
     assert torch.ops.whose.pid(torch.ones(1, device=dev).long()).item() == pid
+
+
+def test_an_event_can_be_subclassed(dev):
+    class Lap(torch.remote.Event):
+        title = "lap"
+
+    start, end = Lap(enable_timing=True), torch.remote.Event(enable_timing=True)
+    with torch.remote.device(dev):
+        start.record()
+        end.record()
+    assert (start.title, isinstance(start, Lap), isinstance(end, Lap)) == ("lap", True, False)
+    assert start.elapsed_time(end) >= 0
+
+
+def test_emptying_the_cache_does_not_wait(dev):
+    with torch.remote.device(dev), counting(dev) as counts:
+        torch.remote.empty_cache()
+    assert counts["round_trips"] == 0

@@ -108,3 +108,12 @@ def test_checkpointing_repeats_its_draws_without_waiting(dev, reentrant):
     assert grown["round_trips"] == 0
     assert torch.equal(x.grad, y)
     assert not torch.equal(between, torch.rand(3, device=dev))
+
+
+def test_generators_share_a_state_after_graphsafe_set_state(dev):
+    generator = torch.Generator(dev).manual_seed(1)
+    saved = generator.clone_state()
+    first, second = (torch.rand(4, device=dev, generator=generator).tolist() for _ in range(2))
+    generator.graphsafe_set_state(saved)
+    assert torch.rand(4, device=dev, generator=generator).tolist() == first
+    assert torch.rand(4, device=dev, generator=saved).tolist() == second

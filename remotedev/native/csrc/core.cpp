@@ -1,6 +1,7 @@
 // The one translation unit, since each would spend seconds on torch's headers.
 // It holds no policy: whatever involves a worker is asked of Python. `compiled.py` loads it.
 
+#include <ATen/Context.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/Tensor.h>
 
@@ -135,7 +136,10 @@ void set_nbytes(c10::StorageImpl* storage, size_t nbytes) {
 }
 
 int pin(const void* data, size_t nbytes) {
-  return guarded([&] { return remotedev::pinned_allocator().add(data, nbytes) ? 1 : 0; });
+  return guarded([&] {
+    at::globalContext().lazyInitDevice(remotedev::device_type);  // Until then, nothing is pinned.
+    return remotedev::pinned_allocator().add(data, nbytes) ? 1 : 0;
+  });
 }
 
 int unpin(const void* data) {

@@ -1,0 +1,90 @@
+"""What libraries ask of CUDA's own tools, as they start or while they report an error."""
+
+import pytest
+
+from .test_as_cuda import run_as_cuda
+
+pytestmark = pytest.mark.slow
+
+
+def test_questions_are_answered_and_tuning_is_accepted(tmp_path):
+    code = """
+        import pickle, remotedev
+        torch._C._has_mps and sys.exit("seeding would ask a Mac's MPS for its generator")
+        torch.manual_seed(0)
+        assert "remotedev" in torch.__config__.show()
+        assert torch.cuda.nccl.version() == (0, 0, 0)
+        assert torch.cuda.get_device_properties(0).warp_size == 32
+
+        torch.cuda.memory._record_memory_history(max_entries=10)
+        assert torch._C._cuda_isHistoryEnabled()
+        x = torch.ones(1000, device="cuda")
+        torch.cuda.memory._dump_snapshot(path := sys.argv[1])
+        assert pickle.load(open(path, "rb"))["segments"] == []
+        torch.cuda.memory._record_memory_history(None)
+        assert torch.cuda.memory_stats()["allocated_bytes.all.current"] >= x.nbytes
+
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, benchmark_limit=3):
+            assert torch.backends.cudnn.benchmark
+        torch.cuda.tunable.enable()
+        assert torch.cuda.tunable.is_enabled()
+        torch.cuda.set_sync_debug_mode("warn")
+        assert torch.cuda.get_sync_debug_mode() == 1
+        with torch.cuda.nvtx.range("step"), torch.cuda.profiler.profile():
+            assert x.sum().item() == 1000
+
+        host, runtime = torch.ones(1000), torch.cuda.cudart()
+        assert runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0) == 0
+        assert host.is_pinned() and host[10:].is_pinned()
+        assert runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0) != 0
+        torch.cuda.check_error(runtime.cudaHostUnregister(host.data_ptr()))
+        assert not host.is_pinned()
+
+        for refused in torch.cuda.MemPool, torch._C._cuda_getCurrentBlasHandle:
+            with pytest.raises(remotedev.RemoteError, match="dev.run"):
+                refused()
+    """
+    run_as_cuda(tmp_path, code.replace("sys.argv[1]", repr(str(tmp_path / "snapshot"))))
+
+
+def test_streams_and_questions_in_compiled_code(tmp_path):
+    code = """
+        def overlapping(x):
+            side = torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                y = x.cos()
+            y.record_stream(side)
+            torch.cuda.current_stream().wait_stream(side)
+            return y * 2
+
+        def waiting(x):
+            event, y = torch.cuda.Event(), x.cos()
+            event.record()
+            event.synchronize()
+            return y * 2
+
+        def asking(x):
+            y = x.cos()
+            torch.cuda.empty_cache()
+            with torch.cuda.device(0):
+                return y * (2 if torch.cuda.get_device_capability() >= (7, 0) else 0)
+
+        for function in overlapping, waiting, asking:
+            x = torch.ones(3, device="cuda", requires_grad=True)
+            (y := torch.compile(function)(x)).sum().backward()
+            torch.testing.assert_close([y, x.grad], [2 * x.cos(), -2 * x.sin()])
+            torch.compiler.reset()
+            torch.testing.assert_close(torch.compile(function, backend="aot_eager")(x.detach()), y)
+
+        @torch.compile
+        def aside(x):
+            with torch.cuda.stream(side):
+                y = x.cos()
+            return y * y
+
+        side, x.grad = torch.cuda.Stream(), None
+        aside(x).sum().backward()
+        torch.testing.assert_close(x.grad, -(2 * x).sin())
+    """
+    assert "Warning" not in run_as_cuda(tmp_path, code).stderr
