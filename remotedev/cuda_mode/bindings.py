@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..runtime import capture
+from ..runtime.asking import query, tune
 from ..runtime.device_module import devices, memory, streams
-from ..runtime.device_module.asking import query, tune
 from . import comm, history, module, refusals, runtime_api, switches
 
 
@@ -31,7 +31,7 @@ def _or_current(index: int) -> int | None:
 _SERVED: dict[str, Any] = {
     **comm.FUNCTIONS,
     **switches.FUNCTIONS,
-    "_CUuuid": str,
+    "_CUuuid": module.Uuid,
     "_CudaDeviceProperties": module.DeviceProperties,
     "_cuda_canDeviceAccessPeer": devices.can_device_access_peer,
     "_cuda_emptyCache": memory.empty_cache,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..patches.patch import around
-from ..runtime.device_module.asking import tune
+from ..runtime.asking import tune
 from .switches import ask_gpu
 
 _RECORD = "torch.cuda.memory._record_memory_history"
@@ -32,5 +32,5 @@ def is_recording() -> bool:
 
 def snapshot(selection: Any = None) -> Any:
     """Of the current device's worker."""
-    empty = {"segments": [], "device_traces": [[]], "allocator_settings": {}}
+    empty: dict[str, Any] = {"segments": [], "device_traces": [[]], "allocator_settings": {}}
     return ask_gpu("torch._C._cuda_memorySnapshot", empty, selection)

@@ -3,14 +3,15 @@
 import ctypes
 import os
 import sys
+import uuid
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from .. import internals
+from ..runtime.asking import query
 from ..runtime.device_module import devices, random
-from ..runtime.device_module.asking import query
 from ..tensors import targets
 
 # What a device that is not CUDA's claims to be: the oldest kind that has all the dtypes.
@@ -44,12 +45,19 @@ class DeviceProperties(SimpleNamespace):
     pass
 
 
+class Uuid(str):
+    @property
+    def bytes(self) -> list[int]:
+        return list(uuid.UUID(self).bytes)
+
+
 def has_context(index: int) -> bool:
     return index in targets.table
 
 
 def get_device_properties(device: Any = None) -> DeviceProperties:
-    return DeviceProperties(**_STAND_IN | query("get_device_properties", _plain(device)))
+    fields = _STAND_IN | query("get_device_properties", device)
+    return DeviceProperties(**fields | {"uuid": Uuid(fields["uuid"])})
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
@@ -59,10 +67,6 @@ def get_device_capability(device: Any = None) -> tuple[int, int]:
 
 def get_arch_list() -> list[str]:
     return list(devices.get_arch_list()) if targets.resolve().device.type == "cuda" else []
-
-
-def _plain(device: Any) -> Any:
-    return getattr(device, "idx", device)
 
 
 def nothing(*_: Any, **__: Any) -> None:

@@ -4,15 +4,21 @@ import enum
 from types import SimpleNamespace
 
 from ..native.choice import require_compiled_core
-from ..runtime.device_module.asking import query, tune
+from ..runtime.asking import query, tune
 from .refusals import HANDLES, refusing
 
 
 class Status(enum.IntEnum):
     success = 0
     invalid_argument = 1
+    out_of_memory = 2
     host_memory_already_registered = 712
     host_memory_not_registered = 713
+    unknown_error = 999
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Status":
+        return cls.unknown_error
 
 
 def _register(address: int, nbytes: int, flags: int = 0) -> Status:

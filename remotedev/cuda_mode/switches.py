@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..runtime.device_module.asking import query, tune
+from ..runtime.asking import query, tune
 from ..tensors import targets
 
 _TUNABLE = "_cuda_tunableop_"

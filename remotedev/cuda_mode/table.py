@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend
 from ..kernels import attention
 from ..patches.patch import Patch, constant
 from ..runtime import capture, device_module
+from ..runtime.asking import query
 from ..runtime.device_module import devices, memory, random, refused, streams
-from ..runtime.device_module.asking import query
 from . import foreign, history, module, refusals, tracebacks
 from .bindings import BINDINGS
 
@@ -116,6 +116,7 @@ PATCHES = [
     *_of_torch_cuda(),
     *_of_cudas_tools(),
     *_of_backends(),
+    _refused("torch.cuda", "_compile_kernel", refusals.KERNELS),
     Patch("torch.cuda.memory:_record_memory_history", _THE_WORKERS, history.record),
     Patch(
         "torch._C:_has_mps",

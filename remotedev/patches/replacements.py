@@ -17,8 +17,8 @@ from ..links.rpc import link as rpc
 from ..native.base import is_remote
 from ..native.choice import is_compiled
 from ..recovery import assignments
+from ..runtime.asking import query
 from ..runtime.device_module import devices
-from ..runtime.device_module.asking import query
 from ..tensors import targets
 from ..tensors.storage import session_of
 from ..tensors.targets import TYPE

@@ -9,7 +9,7 @@ from ..tensors import storage, targets
 from ..tensors.targets import Target
 from ..wire.messages import GetRandom, RandomPart, SetRandom, ShareRandom
 from . import events, profiling
-from .device_module.asking import query
+from .asking import query
 
 _DEFAULT_SEED = 67280421310721  # That of any new generator of torch's.
 _SEEDS = 2**64  # C++ passes them as signed numbers.

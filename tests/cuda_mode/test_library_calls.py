@@ -40,8 +40,16 @@ def test_questions_are_answered_and_tuning_is_accepted(tmp_path):
         torch.cuda.check_error(runtime.cudaHostUnregister(host.data_ptr()))
         assert not host.is_pinned()
 
-        for refused in torch.cuda.MemPool, torch._C._cuda_getCurrentBlasHandle:
-            with pytest.raises(remotedev.RemoteError, match="dev.run"):
+        assert torch.cuda.memory_allocated(torch.cuda.device(0)) >= x.nbytes
+        assert len(torch.cuda.get_device_properties(0).uuid.bytes) == 16
+        with pytest.raises(torch.cuda.CudaError, match="out of memory"):
+            torch.cuda.check_error(2)
+        with pytest.raises(RuntimeError, match="an output has shape"):
+            torch.nn.parallel.comm.broadcast(x[:1], out=[x])
+        with pytest.raises(RuntimeError, match="2 chunk sizes for 1 devices"):
+            torch.nn.parallel.comm.scatter(x, [0], [400, 600])
+        for refused in torch.cuda._compile_kernel, torch.cuda.MemPool, torch._C._nccl_reduce:
+            with pytest.raises(remotedev.RemoteError, match="does not work on a remote GPU: it"):
                 refused()
     """
     run_as_cuda(tmp_path, code.replace("sys.argv[1]", repr(str(tmp_path / "snapshot"))))

@@ -16,9 +16,10 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart():
-    """The tests are older than this torch's helpers, two of which have changed since."""
-    from torch.testing._internal import common_mkldnn, common_utils
+    from torch.testing._internal import common_device_type, common_mkldnn, common_utils
 
+    common_device_type._has_sufficient_memory = lambda *_: False  # These take up to 80 GB.
+    # The tests are older than this torch's helpers, two of which have changed since.
     common_mkldnn.bf32_on_and_off = common_mkldnn.reduced_f32_on_and_off
     serial = common_utils.serialTest
     common_utils.serialTest = lambda given=True: given if callable(given) else serial(given)

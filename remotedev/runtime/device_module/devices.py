@@ -7,7 +7,7 @@ import torch
 
 from ...native.choice import core
 from ...tensors import targets
-from .asking import asking, query
+from ..asking import asking, query
 
 __all__ = """can_device_access_peer clock_rate current_device device device_count device_of
     get_amp_supported_dtype get_arch_list get_device_capability get_device_name

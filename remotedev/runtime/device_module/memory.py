@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...tensors import targets
-from .asking import asking, query, tune
+from ..asking import asking, query, tune
 
 __all__ = """device_memory_used empty_cache get_allocator_backend get_per_process_memory_fraction
     host_memory_stats host_memory_stats_as_nested_dict list_gpu_processes max_memory_allocated

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ...tensors import targets
-from ...wire.messages import QueryDevice, TuneDevice
+from ..tensors import targets
+from ..wire.messages import QueryDevice, TuneDevice
 
 _NEVER_CHANGING = re.compile(r"get_device_\w+|is_\w+_supported|cudnn_version")
 
 
 def query(question: str, device: Any, *arguments: Any) -> Any:
-    target = targets.resolve(device)
+    target = targets.resolve(getattr(device, "idx", device))  # As `torch.cuda.device` has.
     if (question, arguments) in target.answers:
         return target.answers[question, arguments]
     answer = target.session.ask(QueryDevice(str(target.device), question, arguments))
