@@ -243,6 +243,7 @@ def test_an_event_can_be_subclassed(dev):
         start.record()
         end.record()
     assert (start.title, isinstance(start, Lap), isinstance(end, Lap)) == ("lap", True, False)
+    end.synchronize()
     assert start.elapsed_time(end) >= 0
 
 
