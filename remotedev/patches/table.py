@@ -13,7 +13,7 @@ from ..recovery import assignments, optimizers
 from ..runtime import device_module
 from ..transfer import peer_copies
 from . import distributed, replacements, saving
-from .libraries import lightning, peft, safetensors, transformers, ultralytics
+from .libraries import accelerate, lightning, moves, peft, safetensors, transformers, ultralytics
 from .patch import Patch, constant
 
 
@@ -24,6 +24,10 @@ def _from_device_module(name: str, reason: str, ours: str = "", **details: Any) 
 
 def _in_lightning(target: str) -> str:
     return f"lightning.pytorch.{target} pytorch_lightning.{target}"
+
+
+def _in_fabric(target: str) -> str:
+    return f"lightning.fabric.{target} lightning_fabric.{target}"
 
 
 def _in_fallback() -> bool:
@@ -262,9 +266,42 @@ PATCHES = [
         lightning.run_trainer,
     ),
     _ForRemote(
-        "lightning.fabric.fabric:Fabric._move_model_to_device",
-        "it would quietly move a remote model to this machine",
-        lightning.move_for_fabric,
+        _in_lightning(
+            "trainer.connectors.accelerator_connector:"
+            "_AcceleratorConnector._check_and_init_precision"
+        ),
+        "it chooses a precision for the CPU before it has seen the model",
+        lightning.choose_precision,
+    ),
+    _ForRemote(
+        _in_fabric("connector:_Connector.__init__"),
+        "it has a list of device types",
+        lightning.start_fabric,
+    ),
+    _ForRemote(
+        _in_fabric("connector:_Connector._check_and_init_precision"),
+        "it takes any device that it does not know for CUDA",
+        lightning.choose_fabric_precision,
+    ),
+    _ForRemote(
+        "accelerate.state:PartialState.default_device",
+        "older releases have a list of device types",
+        accelerate.default_device,
+    ),
+    _ForRemote(
+        "accelerate.checkpointing:save_accelerator_state",
+        "older releases leave out the device's random state",
+        accelerate.save_state,
+    ),
+    _ForRemote(
+        "accelerate.checkpointing:load_accelerator_state",
+        "older releases leave out the device's random state",
+        accelerate.load_state,
+    ),
+    _ForRemote(
+        "torch.nn:Module.to",
+        "a library that knows no remote device would quietly move a model to this machine",
+        moves.announce,
     ),
     Patch(
         "torch.autograd.profiler:profile.__init__",

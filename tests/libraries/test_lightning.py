@@ -1,11 +1,15 @@
 import importlib
+import warnings
 
 import pytest
 import torch
 
 from ..support import assert_same, counting
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(num_workers|srun|LeafSpec)")
+pytestmark = [
+    pytest.mark.remote_mode,
+    pytest.mark.filterwarnings("ignore:.*(num_workers|srun|LeafSpec)"),
+]
 
 
 @pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
@@ -60,6 +64,20 @@ def test_the_accelerator_by_name(dev, fit, precision, dtype):
     }
 
 
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.half)]
+)
+def test_a_remote_model_gets_the_precision_that_was_asked_for(dev, fit, precision, dtype):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(with fp16|CUDA is not)")
+        assert fit(dev, precision=precision).seen == {(dev, dtype)}
+
+
+def test_a_local_model_still_gets_bfloat16_and_the_warning(dev, fit):
+    with pytest.warns(UserWarning, match="bf16-mixed"):
+        assert fit("cpu", precision="16-mixed").seen == {(torch.device("cpu"), torch.bfloat16)}
+
+
 def test_a_local_model_stays_local(dev, other, fit):
     with counting(dev) as here, counting(other) as there:
         assert fit("cpu").seen == {(torch.device("cpu"), torch.float32)}
@@ -71,8 +89,32 @@ def test_a_move_to_this_machine_is_announced(dev, fit):
         assert fit(dev, accelerator="cpu").seen == {(torch.device("cpu"), torch.float32)}
 
 
+@pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
+@pytest.mark.parametrize("way", ["current", "by name"])
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("32-true", torch.float32), ("bf16-mixed", torch.bfloat16), ("16-mixed", torch.half)],
+)
+def test_fabric_takes_the_device_and_keeps_the_precision(dev, package, way, precision, dtype):
+    named = {"accelerator": "remote", "devices": [dev]} if way == "by name" else {}
+    layer, seen = torch.nn.Linear(2, 1), set()
+    layer.register_forward_hook(lambda _, __, out: seen.add((out.device, out.dtype)))
+    expected = layer.weight.detach() - 0.25
+    with torch.remote.device(None if named else dev), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(with fp16|CUDA is not|is moving)")
+        earlier = torch.remote.current_device()
+        fabric = importlib.import_module(package).Fabric(precision=precision, **named)
+        model, optimizer = fabric.setup(layer, torch.optim.SGD(layer.parameters(), 1.0))
+        for batch in fabric.setup_dataloaders(torch.utils.data.DataLoader(torch.ones(1, 2))):
+            fabric.backward(model(batch).sum() / 4)
+            optimizer.step()
+        torch.remote.set_device(earlier)
+    assert seen == {(dev, dtype)}
+    assert_same(layer.weight, expected)
+
+
 def test_fabric_announces_a_move(dev):
     from lightning import Fabric
 
-    with pytest.warns(UserWarning, match="move_to_device=False"):
-        Fabric().setup(torch.nn.Linear(1, 1).to(dev))
+    with pytest.warns(UserWarning, match="lightning is moving the model from remote"):
+        Fabric(accelerator="cpu").setup(torch.nn.Linear(1, 1).to(dev))

@@ -1,7 +1,9 @@
-"""Lightning, under either of its package names."""
+"""Lightning's Trainer and Fabric, under either of their package names."""
 
 import functools
 import importlib
+import inspect
+import os
 import warnings
 from typing import Any
 
@@ -59,14 +61,44 @@ def _package_of(value: Any, inner: str) -> str:
     )
 
 
-@around
-def start_connector(original: Any, connector: Any, *args: Any, **kwargs: Any) -> None:
-    package = _package_of(connector, ".trainer.")
-    registry = importlib.import_module(f"{package}.accelerators").AcceleratorRegistry
+def _register(package: str, registry_name: str) -> None:
+    registry = getattr(importlib.import_module(f"{package}.accelerators"), registry_name)
     if TYPE.name not in registry:
         registry.register(TYPE.name, _classes(package)[0], description="A remotedev device")
-    original(connector, *args, **kwargs)
+
+
+@around
+def start_connector(original: Any, connector: Any, *args: Any, **kwargs: Any) -> None:
+    _register(_package_of(connector, ".trainer."), "AcceleratorRegistry")
     connector.was_told_where = kwargs.get("accelerator", "auto") not in ("auto", "gpu")
+    original(connector, *args, **kwargs)
+
+
+@around
+def choose_precision(original: Any, connector: Any) -> Any:
+    """For a CPU it swaps float16 for bfloat16, and warns. The model may yet turn out remote."""
+    asked = vars(connector)["_precision_flag"]
+    if vars(connector)["_accelerator_flag"] == TYPE.name and _makes_mixed(connector, asked):
+        return _mixed(_package_of(connector, ".trainer."), asked)
+    if connector.was_told_where or not _makes_mixed(connector, asked):
+        return original(connector)
+    with warnings.catch_warnings(record=True) as connector.cpu_warnings:
+        warnings.simplefilter("always")
+        plugin = original(connector)
+    plugin.asked_precision = asked
+    return plugin
+
+
+def _makes_mixed(connector: Any, precision: str) -> bool:
+    plugins = map(vars(connector).get, ("_precision_plugin_flag", "_precision_instance"))
+    return precision in ("16-mixed", "bf16-mixed") and not any(plugins)
+
+
+def _mixed(package: str, precision: str) -> Any:
+    scaler = torch.amp.GradScaler(TYPE.name) if precision == "16-mixed" else None
+    return importlib.import_module(f"{package}.plugins").MixedPrecision(
+        precision, TYPE.name, scaler
+    )
 
 
 @around
@@ -79,12 +111,10 @@ def run_trainer(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: A
     elif device and not isinstance(trainer.strategy, strategy):
         is_single = type(trainer.strategy) is strategy.__base__
         if getattr(connector, "was_told_where", False) or not is_single:
-            _warn_of_move(
-                device, trainer.strategy.root_device, "Leave out accelerator= and strategy="
-            )
             device = None
     elif device == trainer.strategy.root_device:
         device = None
+    held_back = vars(connector).pop("cpu_warnings", ())
     if device:
         precision = _precision_there(package, trainer.precision_plugin)
         connector.accelerator = accelerator()
@@ -92,6 +122,9 @@ def run_trainer(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: A
             device, connector.accelerator, trainer.strategy.checkpoint_io, precision
         )
         connector.strategy.connect(model)
+    else:
+        for each in held_back:
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
     return original(trainer, model, *args, **kwargs)
 
 
@@ -99,20 +132,34 @@ def _precision_there(package: str, plugin: Any) -> Any:
     mixed = importlib.import_module(f"{package}.plugins").MixedPrecision
     if type(plugin) is not mixed or plugin.device == TYPE.name:
         return plugin
-    scaler = torch.amp.GradScaler(TYPE.name) if plugin.precision == "16-mixed" else None
-    return mixed(plugin.precision, TYPE.name, scaler)
+    return _mixed(package, getattr(plugin, "asked_precision", plugin.precision))
 
 
 @around
-def move_for_fabric(original: Any, fabric: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if (device := device_of(model)) and fabric.device.type != TYPE.name:
-        _warn_of_move(device, fabric.device, "Pass move_to_device=False to its setup methods")
-    return original(fabric, model, *args, **kwargs)
+def start_fabric(original: Any, connector: Any, *args: Any, **kwargs: Any) -> None:
+    """Fabric places the model itself, so it takes the current remote device as it would a GPU."""
+    package = _package_of(connector, ".connector")
+    _register(package, "ACCELERATOR_REGISTRY")
+    call = inspect.signature(original).bind(connector, *args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    # Its command line passes these in the environment.
+    is_launched = any(f"LT_{name}" in os.environ for name in ("ACCELERATOR", "DEVICES", "STRATEGY"))
+    is_single = given["strategy"] == "auto" and given["num_nodes"] == 1 and not is_launched
+    is_unplaced = given["accelerator"] in ("auto", "gpu") and given["devices"] in ("auto", 1, "1")
+    if is_single and is_unplaced and targets.open_sessions():
+        given["accelerator"] = TYPE.name
+    if given["accelerator"] == TYPE.name and given["strategy"] == "auto":
+        [index] = _parse_devices(given["devices"])
+        single = importlib.import_module(f"{package}.strategies").SingleDeviceStrategy
+        given["strategy"] = single(targets.resolve(index).local)
+    original(*call.args, **call.kwargs)
 
 
-def _warn_of_move(source: torch.device, destination: torch.device, remedy: str) -> None:
-    warnings.warn(
-        f"Lightning is moving the model from {source} to this machine's {destination}, and will "
-        f"run it here. {remedy} to keep it on the remote device.",
-        stacklevel=2,
-    )
+@around
+def choose_fabric_precision(original: Any, connector: Any) -> Any:
+    """It would autocast for CUDA, which leaves remote tensors in float32."""
+    asked = vars(connector)["_precision_input"]
+    if vars(connector)["_accelerator_flag"] == TYPE.name and _makes_mixed(connector, asked):
+        return _mixed(_package_of(connector, ".connector"), asked)
+    return original(connector)

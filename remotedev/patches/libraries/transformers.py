@@ -1,18 +1,14 @@
 """Hugging Face transformers."""
 
 import importlib
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from ...runtime.device_module import devices, random
+from ...runtime.device_module import devices
 from ...tensors import targets
 from ...tensors.targets import TYPE
 from ..patch import around
+from . import random_state
 from .models import device_of
-
-_RNG_FILE = "remote_rng_state.pth"
 
 
 @around
@@ -60,15 +56,11 @@ def start_pipeline(original: Any, pipeline: Any, model: Any, *args: Any, **kwarg
 def save_rng_state(original: Any, trainer: Any, folder: str) -> None:
     original(trainer, folder)
     if trainer.args.device.type == TYPE.name:
-        torch.save(random.get_rng_state(trainer.args.device), Path(folder, _RNG_FILE))
+        random_state.save(folder, trainer.args.device)
 
 
 @around
 def load_rng_state(original: Any, trainer: Any, folder: str | None) -> None:
     original(trainer, folder)
-    if (
-        folder
-        and trainer.args.device.type == TYPE.name
-        and (file := Path(folder, _RNG_FILE)).exists()
-    ):
-        random.set_rng_state(torch.load(file), trainer.args.device)
+    if folder and trainer.args.device.type == TYPE.name:
+        random_state.load(folder, trainer.args.device)
