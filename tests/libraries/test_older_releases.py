@@ -14,7 +14,7 @@ CHOSEN = "(accelerate and not fp16) or trainer or peft or fabric or precision or
 
 @pytest.mark.timeout(900)
 def test_older_releases_use_the_device_too():
-    environment = os.environ | older.variables() 
+    environment = os.environ | older.variables()
     # The newer releases are still installed, and so are their plugins for pytest.
     environment |= {"PYTEST_ADDOPTS": "-p pytest_timeout", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     code = "import importlib.metadata as m; print(m.version('accelerate'))"
