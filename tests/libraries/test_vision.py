@@ -1,4 +1,5 @@
 import sys
+import warnings
 
 import pytest
 import torch
@@ -24,6 +25,16 @@ def test_detection_ops(dev, mixed):
         return pooled, kept, torch.autograd.grad(pooled.sum(), image)
 
     assert_agrees(program, dev)
+
+
+def test_a_fake_kernels_warning_is_not_shown(dev):
+    """That of `nms` calls something deprecated."""
+    boxes, scores = torch.ones(17, 4, device=dev), torch.ones(17, device=dev)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ops.nms(boxes, scores, 0.5)
+        warnings.warn("the program's own", stacklevel=1)
+    assert [str(each.message) for each in caught] == ["the program's own"]
 
 
 def test_a_detection_model_trains_and_predicts(dev):

@@ -19,6 +19,7 @@ from ...tensors.targets import TYPE, Target
 from .. import tables
 from ..operators import Operator
 from . import indexed_writes, meta_thread, pointwise, shape_rules, structured
+from .silence import silenced
 
 
 class AskWorker(Exception):
@@ -188,7 +189,9 @@ def _with_meta_tensors(operator: Operator, _: Target, args: Any, kwargs: Any) ->
 def _with_fake_tensors(operator: Operator, target: Target, args: Any, kwargs: Any) -> Any:
     # Fake convolutions ask the client's own cuDNN, which it may not have.
     kind = "cpu" if operator.base.startswith("convolution") else target.device.type
-    return with_fakes(operator.op, kind, args, kwargs)
+    # On a local device a library's fake kernel would never run, so its warnings mean nothing.
+    with contextlib.nullcontext() if operator.base else silenced():
+        return with_fakes(operator.op, kind, args, kwargs)
 
 
 _QUICK: list[Callable[..., Any]] = [
