@@ -13,7 +13,16 @@ from ..recovery import assignments, optimizers
 from ..runtime import device_module
 from ..transfer import peer_copies
 from . import distributed, replacements, saving
-from .libraries import accelerate, lightning, moves, peft, safetensors, transformers, ultralytics
+from .libraries import (
+    accelerate,
+    downloading,
+    lightning,
+    moves,
+    peft,
+    safetensors,
+    transformers,
+    ultralytics,
+)
 from .patch import Patch, constant
 
 
@@ -37,6 +46,7 @@ def _in_fallback() -> bool:
 _ForRemote = partial(Patch, applies=lambda: not TYPE.is_cuda)
 _ForStorage = partial(Patch, applies=lambda: TYPE.is_cuda or _in_fallback())
 _ON_THE_WORKER = "the memory is the worker's"
+_ONE_BY_ONE = "it would wait for each tensor that it downloads"
 _ALWAYS_ZERO = "the fallback's guard always answers device 0"
 _NO_ALLOCATOR = "the fallback has no allocator, and torch does not ask for CUDA's"
 _Fallback = partial(Patch, applies=_in_fallback)
@@ -244,6 +254,17 @@ PATCHES = [
         "safetensors:safe_open",
         "it has a list of device types",
         safetensors.accept_remote_devices,
+    ),
+    Patch(
+        # The last also serves those who have already imported the others under another name.
+        "safetensors.torch:save safetensors.torch:save_file safetensors.torch:_flatten_as_ptr",
+        _ONE_BY_ONE,
+        downloading.all_of("tensors"),
+    ),
+    Patch(
+        _in_fabric("utilities.optimizer:_optimizer_to_device"),
+        _ONE_BY_ONE,
+        downloading.all_of("optimizer", lambda optimizer: optimizer.state),
     ),
     _ForRemote(
         "transformers.pipelines.base:Pipeline.__init__",

@@ -149,6 +149,14 @@ def test_safetensors(dev, tmp_path):
     assert load_file(tmp_path / "file")["w"].is_cpu
 
 
+def test_saving_a_model_does_not_wait_for_each_tensor(dev, tmp_path):
+    model = gpt2().to(dev)
+    with counting(dev) as grown:
+        model.save_pretrained(tmp_path)
+    assert grown["round_trips"] == 1
+    assert_same(GPT2LMHeadModel.from_pretrained(tmp_path).state_dict(), gpt2().state_dict())
+
+
 def test_diffusers(dev):
     import diffusers
 

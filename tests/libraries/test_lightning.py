@@ -4,7 +4,7 @@ import warnings
 import pytest
 import torch
 
-from ..support import assert_same, counting
+from ..support import assert_same, counting, host
 
 pytestmark = [
     pytest.mark.remote_mode,
@@ -111,6 +111,19 @@ def test_fabric_takes_the_device_and_keeps_the_precision(dev, package, way, prec
         torch.remote.set_device(earlier)
     assert seen == {(dev, dtype)}
     assert_same(layer.weight, expected)
+
+
+def test_an_optimizers_state_comes_back_in_one_wait(dev):
+    from lightning.fabric.utilities.optimizer import _optimizers_to_device
+
+    weights = [torch.ones(2, device=dev, requires_grad=True) for _ in range(3)]
+    sum(weights).sum().backward()
+    (optimizer := torch.optim.Adam(weights)).step()
+    expected = host([*optimizer.state.values()])
+    with counting(dev) as grown:
+        _optimizers_to_device([optimizer], torch.device("cpu"))
+    assert grown["round_trips"] == 1
+    torch.testing.assert_close([*optimizer.state.values()], expected)
 
 
 def test_fabric_announces_a_move(dev):
