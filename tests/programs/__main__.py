@@ -25,13 +25,14 @@ def main():
         parser.error("this needs a CPU build of torch, as a laptop has. Use `make test-programs`")
     chosen = [p for p in PROGRAMS if p.name in options.names or (options.slice and p.in_slice)]
 
+    agree = table.waits_no_more if options.slice else table.agree
     failed, variables = [], older.variables() if options.older else {}
     for program in chosen or PROGRAMS:
         try:
             row = table.cells(program, running.check(program, variables))
             if options.write:
                 table.write([row])
-            elif not options.older and not table.agree(table.read().get(program.library), row):
+            elif not options.older and not agree(table.read().get(program.library), row):
                 raise running.Failure(
                     f"its row in {table.PAGE.name} is stale. If this one is right, run "
                     f"make test-programs ARGS='--write {program.name}'\n{table.line(row)}"

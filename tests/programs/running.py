@@ -12,6 +12,7 @@ import torch
 
 HERE = Path(__file__).parent
 OUTPUT = HERE.parent.parent / "build" / "programs"
+CONFINED = HERE / "scripts" / "confined.py"
 LAUNCHERS = {"cpu": [], "cuda": ["-m", "remotedev", "run", "local/cpu"]}
 SECONDS = 900
 ROUGH = 0.05  # For the result named "rough", which has half precision only on a GPU.
@@ -23,6 +24,7 @@ ENVIRONMENT = {
     "YOLO_OFFLINE": "true",
     "KERAS_BACKEND": "torch",
     "MPLBACKEND": "agg",
+    "MPLCONFIGDIR": str(OUTPUT / "matplotlib"),
     "OMP_NUM_THREADS": "1",  # The order of a sum depends on the number of threads.
     "PYTHONHASHSEED": "0",
 }
@@ -51,7 +53,7 @@ def run(program, device, variables):
     with log.open("w") as output:
         try:
             status = subprocess.call(
-                [sys.executable, *LAUNCHERS[device], script],
+                [sys.executable, *LAUNCHERS[device], CONFINED, script],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -63,10 +65,7 @@ def run(program, device, variables):
             status = f"no end after {SECONDS} s"
     if status:
         raise Failure(f"the run on {device} failed ({status}):\n{log.read_text()[-4000:]}")
-    report = torch.load(folder / "report")
-    if report["devices"] != [device]:
-        raise Failure(f"it should have run on {device}, but ran on {report['devices']}")
-    return report
+    return torch.load(folder / "report")
 
 
 def leaves(value, path=""):
@@ -96,9 +95,10 @@ def differences(actual, expected, tolerance):
             yield f"{path}: {' '.join(str(error).split())}"
 
 
-def check(program, variables):
-    """Its cost, once it has used the device and agreed with the local run."""
-    local, remote = run(program, "cpu", variables), run(program, "cuda", variables)
+def judge(program, local, remote):
+    """Its cost, if it has used the device and agreed with the local run."""
+    if (local["devices"], remote["devices"]) != (["cpu"], ["cuda"]):
+        raise Failure(f"it ran on {local['devices']} locally, and then on {remote['devices']}")
     if found := list(differences(remote["values"], local["values"], program.tolerance)):
         raise Failure("\n".join([f"{len(found)} of its results differ:", *found[:10]]))
     steps = remote["steps"]
@@ -106,3 +106,7 @@ def check(program, variables):
         raise Failure(f"the worker should run ops in every step: {steps}")
     counters = "round_trips", "bytes_sent", "bytes_received"
     return Cost(*(statistics.median_low(step[name] for step in steps) for name in counters))
+
+
+def check(program, variables):
+    return judge(program, run(program, "cpu", variables), run(program, "cuda", variables))

@@ -42,6 +42,11 @@ def agree(written, measured):
     )
 
 
+def waits_no_more(written, measured):
+    """All that CI asks, since neither its CPU nor its load can change this."""
+    return bool(written) and written[:4] == measured[:4] and int(measured[4]) <= int(written[4])
+
+
 def write(measured):
     """The rows of programs that did not run stay as they are."""
     rows = read() | {row[0]: row for row in measured}

@@ -6,15 +6,19 @@ import numpy as np
 import record
 import torch
 from PIL import Image
-from ultralytics import YOLO
-from ultralytics.utils import USER_CONFIG_DIR, WEIGHTS_DIR
+from ultralytics import YOLO, utils
+
+# Its default is at the root of whichever git repository it is installed in.
+utils.WEIGHTS_DIR = Path("weights").resolve()
+utils.SETTINGS.update(sync=False)
 
 # It would download these two: a font for its plots, and a model on which to try half precision.
 shutil.copy(
-    Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), USER_CONFIG_DIR / "Arial.ttf"
+    Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"),
+    utils.USER_CONFIG_DIR / "Arial.ttf",
 )
-WEIGHTS_DIR.mkdir(exist_ok=True)
-YOLO("yolo26n.yaml").save(WEIGHTS_DIR / "yolo26n.pt")
+utils.WEIGHTS_DIR.mkdir()
+YOLO("yolo26n.yaml").save(utils.WEIGHTS_DIR / "yolo26n.pt")
 
 random = np.random.default_rng(0)
 for folder in "images", "labels":
@@ -39,8 +43,8 @@ def train(on_batch, **options):
     return model, losses
 
 
-default, mixed_losses = train(record.step)
+default, mixed_losses = train(record.step, plots=False)
 assert default.trainer.amp == torch.cuda.is_available()
-model, losses = train(lambda _: None, amp=False, plots=False)
+model, losses = train(lambda _: None, amp=False)
 boxes = model.predict("images/0.png", conf=0)[0].boxes
 record.results(losses=losses, scores=boxes.conf, rough=mixed_losses[0])
