@@ -53,6 +53,7 @@ def trained(model, folder, resume=None, **options):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.remote_mode  # Given two CUDA devices, it uses both and doubles the batch.
 def test_trainer_trains_and_resumes_as_on_the_cpu(dev, tmp_path, bf16):
     options = {"bf16": bf16, "optim": "adamw_torch"}
     # On the CPU, shuffling and dropout share a random stream.
@@ -66,12 +67,14 @@ def test_trainer_trains_and_resumes_as_on_the_cpu(dev, tmp_path, bf16):
     assert_same(resumed, whole, rtol=0, atol=0)
 
 
+@pytest.mark.remote_mode
 def test_trainer_leaves_a_local_model_alone(dev, other, tmp_path):
     with counting(dev) as here, counting(other) as there:
         trained(model := gpt2(), tmp_path)
     assert (model.device.type, here["ops"], there["ops"]) == ("cpu", 0, 0)
 
 
+@pytest.mark.remote_mode
 def test_trainer_does_not_quietly_move_a_model_back(dev, tmp_path):
     with pytest.raises(ValueError, match="use_cpu=True"):
         trained(gpt2().to(dev), tmp_path, use_cpu=True)
@@ -118,6 +121,7 @@ def test_accelerate_saves_and_loads_its_state(dev, tmp_path, precision):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.mark.remote_mode  # It reads any adapter onto a CUDA device, if there is one.
 def test_peft(dev, other, tmp_path):
     import peft
 
