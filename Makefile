@@ -43,7 +43,7 @@ $(TORCH_VENV)/.ready: setup.cfg
 	touch $@
 
 # PyPI has no torchvision for a CPU build of torch on Linux.
-$(PROGRAMS_VENV)/.ready: setup.cfg tests/programs/requirements.txt
+$(PROGRAMS_VENV)/.ready: setup.cfg tests/programs/requirements.txt tests/programs/constraints.txt
 	$(MAMBA) create -qy -p $(abspath $(PROGRAMS_VENV)) -c conda-forge python=3.11 pip \
 		'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
 	$(PROGRAMS_VENV)/bin/python -m pip install --quiet --editable . -r tests/programs/requirements.txt

@@ -90,6 +90,7 @@ OPAQUE_OUTPUTS = {
 # Meta kernels let dtype mistakes through here, so an unusual mix is put to the worker.
 CHECKING_DTYPES = re.compile(
     r"(add|badd|addb|b)?mm_?$|(add)?mv_?$|v?dot$|convolution$|(?!.*backward).*(loss|cross_entropy)"
+    r"|_?upsample_"
 )
 
 # Which groups of `protocol.settings` can change an op's result.

@@ -141,7 +141,7 @@ class Failures:
         self.failed.pop(handle, None)
         for window in self.windows.values():
             window.made.discard(handle)
-            if entry and handle in window.older:
+            if entry is not None and handle in window.older:
                 window.freed[handle] = entry
 
     def report(self) -> ErrorReport:

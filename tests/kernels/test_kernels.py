@@ -295,3 +295,11 @@ def test_a_product_of_halves_can_be_float32(dev, name):
     product = getattr(torch, name)
     ours = product(*(x.to(dev) for x in halves), out_dtype=torch.float32)
     assert_same(ours, product(*(x.float() for x in halves)))
+
+
+def test_a_common_mistake_raises_at_its_own_line(dev):
+    with pytest.raises(NotImplementedError, match="not implemented for 'Long'"):
+        F.interpolate(torch.ones(1, 1, 2, 2, dtype=torch.long, device=dev), scale_factor=2)
+    with pytest.raises(RuntimeError, match="more than one element"):
+        F.hardswish(torch.ones(1, 3, device=dev).expand(3, 3), inplace=True)
+    assert torch.ones(1, device=dev).expand(3).fill_(2).tolist() == [2, 2, 2]

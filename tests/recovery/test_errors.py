@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import remotedev
 from remotedev import ConnectError, RemoteError, WorkerLost
@@ -248,3 +249,13 @@ def test_reading_a_mispredicted_workspace_result_raises(dev, other):
         with pytest.raises(NotImplementedError, match="workspace"):
             read(torch.native_layer_norm(x, [4], weight, weight, 1e-5)[1])
     assert weight.tolist() == [1] * 4
+
+
+def test_a_checkpointed_layer_may_be_freed_after_a_failure(dev):
+    x = torch.ones(4, device=dev, requires_grad=True)
+    kept = checkpoint(torch.sin, x, use_reentrant=False)
+    bad_lookup(dev)
+    del kept  # Its random state, which is on the worker, goes with it.
+    with pytest.raises(IndexError):
+        dev.synchronize()
+    assert x.sum().item() == 4

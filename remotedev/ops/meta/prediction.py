@@ -55,7 +55,9 @@ def predict(
         raise AskWorker(learn=learn)
     if _has_data_dependent_shape(operator, args, kwargs):
         raise AskWorker(learn=False)
-    if _may_resize(operator, args) or indexed_writes.is_doubtful(operator, args):
+    if _may_resize(operator, args) or _writes_twice(operator, args):
+        raise AskWorker(learn=learn)
+    if indexed_writes.is_doubtful(operator, args):
         raise AskWorker(learn=learn)
     try:
         result, is_faked = _outputs(_Call(operator, target, args, kwargs))
@@ -99,6 +101,13 @@ def _may_resize(operator: Operator, args: Sequence[Any]) -> bool:
     state = [key for key in operator.written if key not in (operator.returned or ())]
     given = [args[key] for key in state if isinstance(key, int) and key < len(args)]
     return operator.op is not None and any(torch.is_tensor(x) and not x.numel() for x in given)
+
+
+def _writes_twice(operator: Operator, args: Sequence[Any]) -> bool:
+    """Most kernels refuse to write an expanded tensor, but their meta kernels do not."""
+    if operator.op is None or operator.written[:1] != (0,) or not torch.is_tensor(x := args[0]):
+        return False
+    return any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 def _has_data_dependent_shape(operator: Operator, args: Sequence[Any], kwargs: Any) -> bool:

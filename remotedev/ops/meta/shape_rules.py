@@ -118,6 +118,14 @@ def _multilabel_margin_loss(x: Tensor, labels: Tensor, _: int) -> Any:
     return blank((), x.dtype), blank(x.shape, x.dtype)
 
 
+def _flash_attention_on_cpu(query: Tensor, *_: Any, **__: Any) -> Any:
+    """Torch 2.10 says that the second result is always float32."""
+    if query.dtype is not torch.float64 or query.dim() != 4:
+        return None
+    batch, heads, length, _width = query.shape
+    return like(query), blank((batch, length, heads), query.dtype).transpose(1, 2)
+
+
 def _in_place(x: Tensor, *_: Any, **__: Any) -> Any:
     return x if x.dtype in _FLOATS else None
 
@@ -135,6 +143,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "aten::batch_norm_backward": _batch_norm_backward,
     "aten::_fused_rms_norm": _fused_rms_norm,
     "aten::multilabel_margin_loss_forward": _multilabel_margin_loss,
+    "aten::_scaled_dot_product_flash_attention_for_cpu": _flash_attention_on_cpu,
     "aten::zero_": lambda x: x,
     "aten::fill_.Scalar": lambda x, _: x,
     "aten::relu_": _in_place,
