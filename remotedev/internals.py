@@ -6,6 +6,7 @@ import logging
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -149,11 +150,32 @@ def custom_op_facts(definition: Any) -> tuple[str, str | None, bool]:
     return definition._qualname, definition._init_fn.__module__, None in definition._backend_fns
 
 
-def aot_backend(compiler: Callable[..., Any]) -> Any:
+def _boxing(compiler: Callable[..., Any]) -> Any:
     boxed = private("torch._functorch.aot_autograd.make_boxed_func")
-    return private("torch._dynamo.backends.common.aot_autograd")(
-        fw_compiler=lambda *graph: boxed(compiler(*graph))
+    return lambda graph, _: boxed(compiler(graph))
+
+
+def aot_backend(compiler: Callable[..., Any], **options: Any) -> Any:
+    make = private("torch._dynamo.backends.common.aot_autograd")
+    return make(fw_compiler=_boxing(compiler), **options)
+
+
+def aot_as_inductor(for_training: Callable[..., Any], for_inference: Callable[..., Any]) -> Any:
+    """Splits a graph as Inductor does: it recomputes what is cheap, and writes inputs in place."""
+    partition = private("torch._functorch.partitioners.min_cut_rematerialization_partition")
+    return aot_backend(
+        for_training,
+        inference_compiler=_boxing(for_inference),
+        partition_fn=partial(partition, compiler="inductor"),
+        decompositions=private("torch._inductor.decomposition.decompositions"),  # No random op.
+        keep_inference_input_mutations=True,
     )
+
+
+def static_inputs() -> list[int]:
+    """Those of the graph being compiled that keep their address from call to call."""
+    context = private("torch._guards.TracingContext").try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
 
 
 def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,23 +21,11 @@ from ..protocol.trees import tensors_in
 from ..tensors import storage, targets
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import DefineGraph
+from . import graphs
+from .graphs import CannotShip
 
 _COMPILERS = (None, "inductor")
-_CONSTANTS = (
-    type(None),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    torch.dtype,
-    torch.layout,
-    torch.memory_format,
-)
-
-
-class _CannotShip(Exception):
-    """The graph has a part that only the client can run."""
+_reasons_given: set[str] = set()
 
 
 @dataclass
@@ -60,49 +49,78 @@ def backend(
             f"Inductor's own. It got {options or compiler!r}"
         )
     inductor = internals.inductor_options(mode, options) if compiler else None
-    if any(str(node.target).startswith("streams.") for node in graph.graph.nodes):
-        return graph.forward  # Streams and events live on the client, so the ops go one by one.
-    return internals.aot_backend(lambda traced, _: _compile(traced, inductor))(graph, inputs)
+    for node in graph.graph.nodes:
+        if str(node.target).startswith("streams."):
+            return _op_by_op(graph.forward, "uses a stream or an event")
+        if str(node.target).startswith("triton_kernel_wrapper"):
+            return _op_by_op(graph.forward, "launches a Triton kernel")
+    if inductor is None:
+        return internals.aot_backend(functools.partial(_compile, None))(graph, inputs)
+    # A CUDA graph would keep activations in memory of its own, and they are the client's tensors.
+    for_training = functools.partial(_compile, inductor | {"triton.cudagraphs": False})
+    return internals.aot_as_inductor(for_training, functools.partial(_compile, inductor))(
+        graph, inputs
+    )
 
 
-def _compile(graph: fx.GraphModule, inductor: dict[str, Any] | None) -> Callable[..., Any]:
+def _op_by_op(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    if reason not in _reasons_given:
+        _reasons_given.add(reason)
+        warnings.warn(
+            f"a graph of torch.compile runs op by op on the remote device, because it {reason}. "
+            "The results are the same, but nothing is fused. To compile it on the worker, call "
+            "torch.compile inside dev.run().",
+            stacklevel=1,
+        )
+    return function
+
+
+def _compile(inductor: dict[str, Any] | None, graph: fx.GraphModule) -> Callable[..., Any]:
     # Tracing assumed the strides of no particular device, so a view may need a copy on this one.
     for node in graph.graph.nodes:
         if node.target in (aten.view.default, unsafe_view):
             node.target = aten.reshape.default
     graph.recompile()
+    values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
+    if all(value.device.type != TYPE.name for value in values):
+        return graph
+    # CPU scalars can ride along as inputs.
+    devices = {value.device for value in values if value.dim() or not value.is_cpu}
+    returned = graph.graph.output_node().all_input_nodes
     try:
-        return _Shipped(graph, inductor)
-    except _CannotShip:
-        return graph  # Its ops stream one by one, which is as right, and only slower.
+        if len(devices) > 1 or any(getattr(n.meta.get("val"), "is_cpu", False) for n in returned):
+            raise CannotShip("computes on more than one device")
+        return _Shipped(graph, devices.pop().index, inductor)
+    except CannotShip as reason:
+        return _op_by_op(graph, str(reason))
 
 
 class _Shipped:
-    def __init__(self, graph: fx.GraphModule, inductor: dict[str, Any] | None) -> None:
-        values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
-        # CPU scalars can ride along as inputs.
-        devices = {value.device for value in values if value.dim() or not value.is_cpu}
-        if len(devices) != 1 or next(iter(devices)).type != TYPE.name:
-            raise _CannotShip
-        self._index = devices.pop().index
-        self._inductor = inductor
-        self._graph, self._constants = _with_constants_as_inputs(graph)
-        self._nodes = _as_data(self._graph.graph, targets.resolve(self._index).device)
-        returned = self._graph.graph.output_node().all_input_nodes
-        if any(getattr(node.meta.get("val"), "is_cpu", False) for node in returned):
-            raise _CannotShip
+    def __init__(self, graph: fx.GraphModule, index: int, inductor: dict[str, Any] | None) -> None:
+        self._index, self._inductor = index, inductor
+        self._graph, self._constants = graphs.with_constants_as_inputs(graph)
+        self._nodes = graphs.as_data(self._graph, device := targets.resolve(index).device)
+        self._written = graphs.written_inputs(self._graph.graph)
+        self._static_dims = _static_dims(self._graph.graph)
+        self._static_inputs = internals.static_inputs()
+        if any(self._graph.children()):
+            if device.type != "cuda" or inductor is None or self._static_dims is not None:
+                raise CannotShip(
+                    "calls flex_attention, which needs Inductor, a GPU and fixed shapes"
+                )
         self._kernels: dict[Target, Callable[..., Any]] = {}
 
     def _kernel(self, target: Target) -> Callable[..., Any]:
         operator = Operator(
             None,
             predictor=functools.partial(_predict, self._nodes, target),
+            written=self._written,
             setting_groups=ALL_GROUPS,
             is_large=True,
         )
         operator.name = target.session.new_handle(operator)
-        static_dims = _static_dims(self._graph.graph)
-        target.session.submit(DefineGraph(operator.name, self._nodes, self._inductor, static_dims))
+        details = self._inductor, self._static_dims, self._static_inputs
+        target.session.submit(DefineGraph(operator.name, self._nodes, *details))
         self._kernels = {target: kernel_for(operator)}
         return self._kernels[target]
 
@@ -121,21 +139,6 @@ class _Shipped:
         return outputs
 
 
-def _with_constants_as_inputs(graph: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
-    copy, constants = fx.Graph(), []
-    moved: dict[fx.Node, Any] = {}
-    for kind in ("placeholder", "get_attr"):
-        for node in graph.graph.find_nodes(op=kind):
-            moved[node] = copy.placeholder(node.name)
-            moved[node].meta = node.meta
-            if kind == "get_attr":
-                constants.append(getattr(graph, node.target))
-    if not all(type(constant) is Tensor for constant in constants):
-        raise _CannotShip
-    copy.output(copy.graph_copy(graph.graph, moved))
-    return fx.GraphModule(torch.nn.Module(), copy), constants
-
-
 def _static_dims(graph: fx.Graph) -> list[list[int]] | None:
     """Each input's dimensions of fixed size. None if nothing about the inputs can vary."""
     inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
@@ -143,40 +146,6 @@ def _static_dims(graph: fx.Graph) -> list[list[int]] | None:
     if not any(isinstance(n, torch.SymInt) for n in (*inputs, *itertools.chain(*sizes))):
         return None
     return [[dim for dim, size in enumerate(each) if isinstance(size, int)] for each in sizes]
-
-
-def _as_data(graph: fx.Graph, device: torch.device) -> list[tuple[Any, ...]]:
-    positions = {node: position for position, node in enumerate(graph.nodes)}
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, fx.Node):
-            return {"node": positions[value]}
-        if isinstance(value, (list, tuple)):
-            return (list if isinstance(value, list) else tuple)(map(plain, value))
-        if isinstance(value, torch.device):
-            return device if value.type == TYPE.name else value
-        if not isinstance(value, _CONSTANTS):
-            raise _CannotShip
-        return value
-
-    return [
-        (node.op, _name_of(node), plain(node.args), {k: plain(v) for k, v in node.kwargs.items()})
-        for node in graph.nodes
-    ]
-
-
-def _name_of(node: fx.Node) -> str:
-    target: Any = node.target
-    if node.op != "call_function":
-        return str(target)
-    if getattr(target, "namespace", None) in ("aten", "prims") and hasattr(
-        target, "overloadpacket"
-    ):
-        return f"{target.namespace}::{target.__name__}"
-    module = {"_operator": "operator"}.get(target.__module__, target.__module__)
-    if module not in ("operator", "math", "torch"):
-        raise _CannotShip
-    return f"{module}::{target.__name__}"
 
 
 def _predict(nodes: list[Any], target: Target, args: Sequence[Any], _: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """Keeps handles away from code on this machine that would take them for CUDA's pointers.
 
-A library's ops go to the worker. Its compiled functions, and Triton, are refused.
+A library's ops go to the worker. Its compiled functions are refused.
 """
 
 import functools
@@ -150,15 +150,6 @@ def _refusing_tensors(function: Callable[..., Any], name: str) -> Callable[..., 
         return function(*args, **kwargs)
 
     return guarded
-
-
-@around
-def refuse_triton(_: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
-    function = inspect.unwrap(getattr(kernel, "base_fn", kernel.fn))
-    raise RemoteError(
-        f"the Triton kernel {function.__module__}.{function.__name__} cannot be launched from this "
-        f"machine on a remote GPU. {_REMEDY} torch.compile makes its own on the worker."
-    )
 
 
 class _NoInterface(RemoteError, AttributeError):

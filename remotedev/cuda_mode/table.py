@@ -15,6 +15,7 @@ from ..patches.patch import Patch, constant
 from ..runtime import capture, device_module
 from ..runtime.asking import query
 from ..runtime.device_module import devices, memory, random, refused, streams
+from ..triton.driver import Driver
 from . import foreign, history, module, refusals, tracebacks
 from .bindings import BINDINGS
 
@@ -161,9 +162,9 @@ PATCHES = [
         lambda _: functools.cache(lambda *_, **__: False),
     ),
     Patch(
-        "triton.runtime.jit:JITFunction.run triton.runtime.autotuner:Autotuner.run",
-        "a kernel launched here would take handles for pointers",
-        foreign.refuse_triton,
+        "triton.runtime.driver:_create_driver",
+        _THE_WORKERS,
+        constant(Driver),
     ),
     Patch(
         "torch:Tensor.__cuda_array_interface__",

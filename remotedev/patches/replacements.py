@@ -146,6 +146,15 @@ def compile_on_worker(original: Any, inductor: Any, graph: Any, inputs: Any, **n
 
 
 @around
+def count_steps_on_device(original: Any, variable: Any, *args: Any) -> None:
+    for group in variable.value.param_groups:
+        are_new = (is_remote(p.device) and p not in variable.value.state for p in group["params"])
+        if "capturable" in group and all(are_new):
+            group["capturable"] = True
+    original(variable, *args)
+
+
+@around
 def adjust_loss_options(original: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
     if is_remote(device := kwargs.get("device")):
         # For CUDA it would ask the client's own GPU whether to sum in float32. Recent ones do.

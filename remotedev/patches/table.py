@@ -12,9 +12,11 @@ from ..native.choice import core, is_compiled
 from ..recovery import assignments, optimizers
 from ..runtime import device_module
 from ..transfer import peer_copies
+from ..triton import launching, tuning
 from . import distributed, replacements, saving
 from .libraries import (
     accelerate,
+    bitsandbytes,
     downloading,
     lightning,
     moves,
@@ -23,7 +25,7 @@ from .libraries import (
     transformers,
     ultralytics,
 )
-from .patch import Patch, constant
+from .patch import Patch, around, constant
 
 
 def _from_device_module(name: str, reason: str, ours: str = "", **details: Any) -> Patch:
@@ -184,6 +186,31 @@ PATCHES = [
         "torch._library.custom_ops:CustomOpDef._register_to_dispatcher",
         "a body for every device should run on the worker if it can",
         replacements.define_custom_op,
+    ),
+    Patch(
+        "bitsandbytes.optim.optimizer:Optimizer8bit.get_state_buffer",
+        "paged memory would be allocated on this machine",
+        bitsandbytes.state_buffer,
+    ),
+    Patch(
+        "triton.runtime.jit:JITFunction.run",
+        "a kernel launched here would take handles for pointers",
+        launching.forwarding,
+    ),
+    Patch(
+        "triton.runtime.autotuner:Autotuner._bench",
+        "timing from here would measure the link",
+        around(tuning.bench),
+    ),
+    Patch(
+        "triton.runtime.autotuner:Autotuner.check_disk_cache",
+        "its key would describe this machine's GPU and compiler",
+        around(tuning.check_disk_cache),
+    ),
+    _ForRemote(
+        "torch._dynamo.variables.optimizer:OptimizerVariable._set_capturable",
+        "it has a list of device types, and a count of steps on the CPU keeps a graph unfused",
+        replacements.count_steps_on_device,
     ),
     Patch(
         "torch:_TorchCompileInductorWrapper.__call__",

@@ -155,12 +155,17 @@ def describe_error(error: BaseException, *, with_traceback: bool = False) -> Err
         while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.startswith(ours):
             trace = trace.tb_next
         described["traceback"] = "".join(traceback.format_exception(type(error), error, trace))
-        for name, value in ("args", error.args), ("attributes", vars(error)):
-            encoder = Encoder()
-            try:
-                encoded = encoder.encode(value)
-            except NotPlain:
-                continue
-            if not encoder.blob:
-                described[name] = encoded  # type: ignore[literal-required]
+        if _is_plain(error.args):
+            described["args"] = Encoder().encode(error.args)
+    # A class with its own `__str__` needs them.
+    if attributes := {name: value for name, value in vars(error).items() if _is_plain(value)}:
+        described["attributes"] = Encoder().encode(attributes)
     return described
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        (encoder := Encoder()).encode(value)
+    except NotPlain:
+        return False
+    return not encoder.blob

@@ -31,6 +31,7 @@ from ..session.session import Session
 from ..tensors import targets
 from ..tensors.storage import address_of, session_of
 from ..tensors.targets import TYPE, Target
+from ..triton.sources import definition_of, is_jit
 from ..wire.messages import AddSources, StoreObject
 from . import own_code, unchanged
 from .editable import Editables
@@ -59,6 +60,11 @@ def attached(index: int, attributes: dict[str, Any] | None = None) -> Any:
 
 def if_installed(module: str, name: str | None) -> Any:
     """Stands for remotedev itself, which the user's modules import and a worker need not have."""
+    raise NotImplementedError
+
+
+def triton_function(data: bytes) -> Any:
+    """Stands for the worker's function that reads a definition."""
     raise NotImplementedError
 
 
@@ -267,6 +273,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, torch.Generator) and (handle := core().generator_handle(value)):
             self.require(live[handle].owner.session, "a generator")
             return self._attach(value, ("generator", handle))
+        elif is_jit(value):
+            return triton_function, (definition_of(value).data,)
         elif reduce := REDUCERS.get(type(value)):
             return reduce(value)
         elif stream := stream_of(value):

@@ -83,6 +83,17 @@ class DefineGraph(Command):
     nodes: list[tuple[Any, ...]]  # As `protocol.graphs.build` reads them.
     inductor: dict[str, Any] | None  # Inductor's options. None runs the graph as it is.
     static_dims: list[list[int]] | None  # For each input. None: all shapes are fixed.
+    static_inputs: list[int]  # Those, such as weights, that a CUDA graph may read in place.
+
+
+@dataclass
+class DefineKernel(Command):
+    """One of Triton's. `data` is as `protocol.triton.Source` says."""
+
+    handle: int
+    name: str
+    data: bytes
+    device: str
 
 
 @dataclass
@@ -388,6 +399,31 @@ class ChooseAttention(Request[int]):
     tensors: list[Any]
     options: tuple[Any, ...]
     named: dict[str, Any]
+
+
+@dataclass
+class CompileKernel(Request[Any]):
+    """For arguments of these dtypes. The reply is an attribute of the compiled kernel."""
+
+    ignores_errors = is_allowed_in_capture = True
+    kernel: int
+    form: Any
+    dtypes: list[Any]
+    numbers: list[Any]
+    attribute: str | None
+
+
+@dataclass
+class ReadKernelTimes(Request[list[float]]):
+    """The milliseconds of each timed launch since the last of these."""
+
+    kernel: int
+
+
+@dataclass
+class DescribeTriton(Request[dict[str, Any]]):
+    ignores_errors = is_allowed_in_capture = True
+    device: str
 
 
 @dataclass

@@ -22,7 +22,7 @@ from .device.events import Events
 from .distributed import member
 from .distributed.collectives import Collectives
 from .failures import Effects, Failures
-from .kernels import functions
+from .kernels import functions, triton_launches
 from .kernels.captures import Capture
 from .kernels.compiled import CompiledGraph
 from .port import Port
@@ -63,6 +63,10 @@ class Executor:
         self.handlers: dict[type[m.Message], Callable[[Any], Any]] = {
             m.Define: self._define,
             m.DefineGraph: lambda c: table.update({c.handle: CompiledGraph(c)}),
+            m.DefineKernel: lambda c: table.update({c.handle: triton_launches.Kernel(c)}),
+            m.CompileKernel: _plain(lambda r: table[r.kernel].compile(r)),
+            m.ReadKernelTimes: _plain(lambda r: table[r.kernel].read_times()),
+            m.DescribeTriton: _plain(lambda r: triton_launches.describe(torch.device(r.device))),
             m.StoreObject: lambda c: table.update({c.handle: c.data}),
             m.Bind: self._bind,
             m.Unbind: lambda c: table[c.handle][0].unbind(),
@@ -252,7 +256,9 @@ class Executor:
                 f"an error ruined its device context, so every tensor on it is gone: {reason}"
             )
         described = describe_error(error, with_traceback=op in ("Call", "CallAhead"))
-        return described | {"op": op if isinstance(op, str) else "compiled graph", "on": self._name}
+        if not isinstance(op, str):
+            op = getattr(self._store.table.get(op), "name", "compiled graph")
+        return described | {"op": op, "on": self._name}
 
     def _carry_out(self, command: m.Command) -> None:
         try:

@@ -22,7 +22,7 @@ def test_trainer_finds_the_gpu(tmp_path):
 
 def test_compiled_libraries_run_on_the_worker_or_say_why_not(tmp_path):
     code = """
-        import remotedev, torchvision, triton
+        import torchvision, triton
         boxes, scores = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2.1]]), torch.tensor([0.1, 0.9])
         assert torchvision.ops.nms(boxes.cuda(), scores.cuda(), 0.5).tolist() == [1]
 
@@ -30,7 +30,9 @@ def test_compiled_libraries_run_on_the_worker_or_say_why_not(tmp_path):
         def fill(pointer):
             pass
 
-        with pytest.raises(remotedev.RemoteError, match=r"Triton kernel __main__.fill.*dev.run"):
+        with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+            triton.runtime.driver.active.get_current_target()
+        with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
             fill[(1,)](boxes.cuda())
     """
     run_as_cuda(tmp_path, code)

@@ -75,6 +75,8 @@ def is_a_copy(value: Any) -> bool:
     """Whether it came by value and can change. What came by name is the worker's own."""
     if type(value) in (tuple, frozenset) or isinstance(value, _STATELESS):
         return False
+    if str(type(value).__module__).startswith("triton."):  # A kernel changes only its caches.
+        return False
     if isinstance(value, types.ModuleType):
         return sys.modules.get(value.__name__) is not value
     if isinstance(value, types.FunctionType):

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from ..kernels import triton_sources
+
 
 class Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, attachments: list[Any]) -> None:
@@ -19,6 +21,7 @@ class Unpickler(pickle.Unpickler):
             return {
                 "attached": partial(_attached, self._attachments),
                 "if_installed": _if_installed,
+                "triton_function": triton_sources.load,
             }[name]
         try:
             return super().find_class(module, name)
