@@ -4,7 +4,7 @@ import functools
 import os
 
 from ..errors import RemoteError
-from . import build
+from . import build, gil
 from .base import Core
 from .compiled import CompiledCore
 from .fallback import FallbackCore
@@ -16,6 +16,7 @@ def is_turned_off() -> bool:
 
 @functools.cache
 def core() -> Core:
+    gil.keep_on()
     if is_turned_off():
         return FallbackCore("REMOTEDEV_NATIVE turns the compiled one off")
     try:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from remotedev import RemoteError
 from remotedev.native import build, choice, fallback
 from remotedev.native.compiled import CompiledCore
 from remotedev.protocol.internals import torch_version
@@ -26,9 +28,9 @@ def cache(tmp_path, monkeypatch):
 
 
 def compiler(folder, script):
-    """It counts its runs in the file beside it."""
-    path = folder / "my compiler"
-    path.write_text(f'#!/bin/sh\necho run >> "{folder}/runs"\n{script}\n')
+    """It runs `script` to build the core, and counts those runs in the file beside it."""
+    path, others = folder / "my compiler", 'case "$*" in *core.cpp*) ;; *) exit 0;; esac'
+    path.write_text(f'#!/bin/sh\n{others}\necho run >> "{folder}/runs"\n{script}\n')
     path.chmod(0o755)
     return f"'{path}'"
 
@@ -74,6 +76,42 @@ def test_a_failed_build_is_remembered_until_the_doctor_tries_again(cache, tmp_pa
     with pytest.raises(build.NotBuilt):
         build.library(retry=True)
     assert (tmp_path / "runs").read_text() == "run\n" * 2
+
+
+@pytest.mark.parametrize("remedy", ["a new compiler", "a search path", "more memory"])
+def test_a_failed_build_is_tried_again_after_its_remedy(cache, tmp_path, monkeypatch, remedy):
+    said = "Killed signal terminated program" if remedy == "more memory" else "no such header"
+    monkeypatch.setenv("CXX", compiler(tmp_path, f"echo {said} >&2; exit 1"))
+    assert "its build failed" in choose().description
+    if remedy == "a new compiler":
+        os.utime(tmp_path / "my compiler", (0, 0))
+    elif remedy == "a search path":
+        monkeypatch.setenv("CPATH", str(tmp_path))
+    choose()
+    assert (tmp_path / "runs").read_text() == "run\n" * 2
+
+
+def test_a_compiler_that_builds_nothing_gets_its_remedy(cache, tmp_path, monkeypatch):
+    """As a Mac's does until the developer tools are installed, which leaves the file as it is."""
+    monkeypatch.setenv("CXX", compiler(tmp_path, "exit 1"))
+    stub = tmp_path / "my compiler"
+    lines = stub.read_text().splitlines()
+    lines.insert(1, f'[ -e "{tmp_path}/tools" ] || {{ echo No developer tools >&2; exit 1; }}')
+    stub.write_text("\n".join(lines))
+    assert re.search("No developer tools.*xcode-select --install", choose().description)
+    (tmp_path / "tools").touch()
+    choose()
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_gil_that_stays_off_is_refused(cache, monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    with pytest.raises(RemoteError, match=r"with PYTHON_GIL=1.*gil=0 keeps it off"):
+        choose()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    shutil.rmtree(cache)
+    with pytest.raises(RemoteError, match=r"with PYTHON_GIL=1.*no C\+\+ compiler"):
+        choose()
 
 
 def test_a_cache_that_cannot_be_written(cache):
