@@ -1,5 +1,7 @@
-"""Imported first, so that Windows gets one clear error."""
+"""What must come before the rest of the package."""
 
+import importlib
+import os
 import sys
 
 if sys.platform == "win32":
@@ -7,3 +9,7 @@ if sys.platform == "win32":
         "remotedev does not run on Windows itself. Use it inside WSL: run `wsl --install`, "
         "and install Python, torch and remotedev there."
     )
+
+# In a child of `remotedev run`, importing torch imports our modules. None may be half imported.
+if os.environ.get("REMOTEDEV_CUDA"):
+    importlib.import_module("torch")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .connecting.devices import target_of
+from .connecting.devices import postponed_index, target_of
 from .proxies import calls
 from .proxies.iterating import RemoteIterable
 from .proxies.modules import PROXIES
@@ -23,11 +23,17 @@ class RemoteDevice(str):
     device: torch.device
 
     def __new__(cls, spec: "str | torch.device") -> "RemoteDevice":
+        if (index := postponed_index(spec)) is not None:
+            return cls._numbered(index, *targets.promised()[index])
         target = target_of(spec)
-        self = super().__new__(cls, str(target.local))
-        self.index, self.worker, self.device = target.index, target.session.name, target.device
-        self.type, target.was_named = TYPE.name, True
-        target.names[id(self)] = self
+        self = cls._numbered(target.index, target.session.name, target.device)
+        target.names[id(self)], target.was_named = self, True
+        return self
+
+    @classmethod
+    def _numbered(cls, index: int, worker: str, device: torch.device) -> "RemoteDevice":
+        self = str.__new__(cls, f"{TYPE.name}:{index}")
+        self.type, self.index, self.worker, self.device = TYPE.name, index, worker, device
         return self
 
     def synchronize(self) -> None:

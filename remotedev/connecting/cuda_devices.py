@@ -15,7 +15,7 @@ from ..registration import check_room, register
 from ..session.session import Session
 from ..tensors import targets
 from ..wire.messages import SetVariables
-from . import specs, workers
+from . import children, specs, workers
 from .devices import require_device, target_on
 from .options import WorkerOptions
 
@@ -68,24 +68,27 @@ def as_cuda(*specs: str) -> None:
 
     A spec with no device means all of its machine's GPUs. A new plain name is spawned here.
     """
-    _map_devices(list(specs), {})
+    if not (children.is_rerunning_script() and isinstance(targets.cuda_map, _CudaDevices)):
+        _map_devices(list(specs), {})
 
 
 def follow_plan() -> None:
     """In a Python that `remotedev run` started, or a child of one."""
     plan = launching.inherited()
     if "specs" in plan:
-        _map_devices(plan["specs"], plan["options"])
+        _map_devices(plan["specs"], plan["options"], forks=True)
     elif not isinstance(targets.cuda_map, _CudaDevices):
         _install(plan)
+        children.keep_plan()
 
 
-def _map_devices(texts: list[str], options: dict[str, Any]) -> None:
+def _map_devices(texts: list[str], options: dict[str, Any], *, forks: bool = False) -> None:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise TypeError('as_cuda takes one or more specs, such as as_cuda("ssh://gpubox")')
     parsed = [specs.parse(each) for text in texts for each in specs.split(text)]
     check_room(as_cuda=True)
-    os.environ.setdefault(launching.CUDA_PLAN, "{}")  # Workers that start here see every GPU.
+    if not os.environ.get(launching.CUDA_PLAN):
+        os.environ[launching.CUDA_PLAN] = "{}"  # Workers that start here see every GPU.
     try:
         sessions = [_session_for(spec, options) for spec in parsed]
         devices = [
@@ -109,9 +112,10 @@ def _map_devices(texts: list[str], options: dict[str, Any]) -> None:
             )
         return
     started = {each.name: vars(workers.options_of(each.name)) for each in sessions}
-    plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda}
+    plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda, "forks": forks}
     _install(plan)
     launching.export_plan(plan)
+    children.keep_plan()
 
 
 def _session_for(spec: specs.Spec, options: dict[str, Any]) -> Session:
@@ -142,3 +146,5 @@ def _install(plan: dict[str, Any]) -> None:
     targets.cuda_map = _CudaDevices(plan)
     targets.announce_devices()
     cuda_module.version = plan["cuda"] or None
+    if plan["forks"]:
+        children.fork_by_default()

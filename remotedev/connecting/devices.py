@@ -11,20 +11,45 @@ from ..session.session import Session
 from ..tensors import targets
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import ListDevices
-from . import specs, workers
+from . import children, specs, workers
+
+
+def _is_numbered(spec: "str | torch.device") -> bool:
+    pattern = rf"(remote|{TYPE.name}):\d*"
+    return isinstance(spec, torch.device) or bool(re.fullmatch(pattern, spec.strip()))
+
+
+def postponed_index(spec: "str | torch.device") -> int | None:
+    """At the top of a script that a child runs again, naming a device starts no worker."""
+    if not (children.is_rerunning_script() and isinstance(spec, (str, torch.device))):
+        return None
+    if _is_numbered(spec):
+        text = str(spec).strip()
+        index = targets.index_of(text) if text.startswith(TYPE.name) else None
+    else:
+        parsed = specs.parse(str(spec))
+        identity = parsed.worker, torch.device(parsed.device)
+        is_known = identity in targets.promised().values() or workers.is_postponed(parsed.worker)
+        if not (is_known or parsed.address):
+            return None
+        register()
+        index = targets.promise(
+            identity, lambda: target_on(workers.session_for(parsed), parsed.device)
+        )
+    return None if index in targets.table else index
 
 
 def target_of(spec: "str | torch.device") -> Target:
     if not isinstance(spec, (str, torch.device)):
         raise TypeError(f'a device spec is a string like "worker1/cuda:0", not {spec!r}')
-    if isinstance(spec, torch.device) or re.fullmatch(rf"(remote|{TYPE.name}):\d*", spec.strip()):
+    if _is_numbered(spec):
         if TYPE.is_cuda and str(spec).strip().startswith("remote"):
             raise RemoteError(
                 f'a process has one device type, and this one\'s is "cuda", so there is no {spec}. '
                 'Write "cuda:N", or run the script with plain python.'
             )
         return targets.resolve(str(spec).strip())
-    parsed = specs.parse(spec)
+    parsed = specs.parse(str(spec))
     for index, (name, device) in enumerate(targets.cuda_map.devices()):
         if (name, str(device)) == (parsed.worker, parsed.device):
             targets.resolve(index)  # A child process has yet to start that worker.

@@ -18,12 +18,13 @@ from ..registration import register
 from ..session.session import Session
 from ..tensors import targets
 from ..transfer.pending_chunks import PendingChunks
-from . import notebooks, specs
+from . import children, notebooks, specs
 from .options import TIMEOUT, WorkerOptions
 
 _CHECKED_TOGETHER = {(2, 13), (2, 14), (2, 16)}  # Each pair, both ways, by `make test-mixed`.
 
 _workers: dict[str, "Worker"] = {}
+_postponed: dict[str, "Worker"] = {}
 _opening: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
 
 
@@ -76,9 +77,31 @@ class Worker:
         return f"<Worker {self.name!r} ({where}), pid {self.pid}, {self.devices}{state}>"
 
 
+class _PostponedWorker(Worker):
+    """It starts at its first use, which in a DataLoader's process never comes."""
+
+    def __init__(self, name: str, options: WorkerOptions) -> None:
+        self._name, self._options = name, options
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def _session(self) -> Session:  # type: ignore[override]
+        return (_workers.get(self._name) or start(self._name, self._options))._session
+
+    def _end(self) -> Exception | None:
+        _postponed.pop(self._name, None)
+        return super()._end() if self._name in _workers else None
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self._name in _workers else f"<Worker {self._name!r}, unused>"
+
+
 def spawn(name: str, *, threads: int | None = None, env: Mapping[str, str] | None = None) -> Worker:
     """Start a private worker on this machine, or return the one that this already started."""
-    return start(name, WorkerOptions(threads=threads, env=env))
+    return _start_or_postpone(name, WorkerOptions(threads=threads, env=env))
 
 
 def connect(
@@ -103,7 +126,18 @@ def connect(
     if target is None:
         raise TypeError("connect needs a target. To start a worker on this machine, use spawn.")
     given = target, python, threads, timeout, heartbeat, ssh_options, env, reconnect, cache
-    return start(name, WorkerOptions(*given))
+    return _start_or_postpone(name, WorkerOptions(*given))
+
+
+def _start_or_postpone(name: str, options: WorkerOptions) -> Worker:
+    name = specs.check_name(name)
+    if name in _workers or not children.is_rerunning_script():
+        return start(name, options)
+    return _postponed.setdefault(name, _PostponedWorker(name, options))
+
+
+def is_postponed(name: str) -> bool:
+    return name in _postponed
 
 
 def start(name: str, options: WorkerOptions) -> Worker:
@@ -134,6 +168,7 @@ def start(name: str, options: WorkerOptions) -> Worker:
         _take_over_devices(session)
         notebooks.watch(open_sessions)
         _workers[name] = worker = Worker(session, options)
+        _postponed.pop(name, None)
         return worker
 
 
@@ -165,7 +200,8 @@ def _warn_of_versions(session: Session) -> None:
 
 
 def options_of(name: str) -> WorkerOptions | None:
-    return _workers[name]._options if name in _workers else None
+    worker = _workers.get(name) or _postponed.get(name)
+    return worker._options if worker else None
 
 
 def session_with(name: str, options: WorkerOptions) -> Session:
@@ -179,14 +215,13 @@ def open_sessions() -> list[Session]:
 
 def session_for(spec: specs.Spec) -> Session:
     """A worker that this process opened, else a peer of its RPC world."""
-    name, worker = spec.worker, _workers.get(spec.worker)
+    name, worker = spec.worker, _workers.get(spec.worker) or _postponed.get(spec.worker)
     if spec.address:
         python = spec.address.python
         if worker and worker._options.target == f"ssh://{name}" and worker._session.is_alive():
             python = python or worker._options.python
-        return connect(
-            name, f"ssh://{name}", python=python or "python3", env=spec.address.env
-        )._session
+        options = WorkerOptions(f"ssh://{name}", python or "python3", env=spec.address.env)
+        return session_with(name, options)
     if worker and worker._session.is_alive():
         return worker._session
     peers = rpc.peers()

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ..session.session import Session
 from ..wire.messages import OpenDevice, SeedAll, SetRandom
 
 MAX_DEVICES = 128  # Torch keeps a device index in a signed byte.
+Identity = tuple[str, torch.device]  # A worker's name, and its own device.
 
 
 class Target:
@@ -29,7 +30,7 @@ class Target:
         self.local = torch.device(TYPE.name, index)
         self.release = session.release
         self.has_our_torch = torch_version(session.facts.torch) == torch_version()
-        self.was_named = False  # Whether a `RemoteDevice` has ever stood for it.
+        self.was_named = index in _postponed  # Whether a `RemoteDevice` has ever stood for it.
         self.answers: dict[Any, Any] = {}  # To questions whose answers never change.
         self.names: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -58,6 +59,7 @@ class CudaDeviceMap:
 
 table: dict[int, Target] = {}
 cuda_map = CudaDeviceMap()
+_postponed: dict[int, tuple[Identity, Callable[[], object]]] = {}  # With what opens each.
 thread = _ThreadState()
 seeds: dict[int | None, int] = {}  # For devices that are yet to be opened. None stands for all.
 _lock = threading.RLock()
@@ -88,17 +90,34 @@ def known() -> list[Target]:
     return [target for _, target in sorted(table.copy().items())]
 
 
-def _unused_index(identity: tuple[str, torch.device]) -> int:
-    promised = cuda_map.devices()
-    if identity in promised:
-        return promised.index(identity)
-    for index in range(len(promised), MAX_DEVICES):
-        if index not in table:
+def promised() -> dict[int, Identity]:
+    """The indices that were given out before their workers were reached."""
+    return dict(enumerate(cuda_map.devices())) | {i: each for i, (each, _) in _postponed.items()}
+
+
+def promise(identity: Identity, open_device: Callable[[], object]) -> int:
+    with _lock:
+        taken = promised() | {t.index: (t.session.name, t.device) for t in known()}
+        index = next((i for i, each in taken.items() if each == identity), None)
+        if index is None:
+            index = _unused_index(identity)
+            _postponed[index] = identity, open_device
+            announce_devices()
+        return index
+
+
+def _unused_index(identity: Identity) -> int:
+    reserved = promised()
+    for index, each in reserved.items():
+        if each == identity:
+            return index
+    for index in range(MAX_DEVICES):
+        if index not in table and index not in reserved:
             return index
     entries = list(handles.live.values())
     holding = {e.owner for e in entries if type(e) is not handles.HandleRef or e() is not None}
-    for target in known()[len(promised) :]:
-        if not (target.is_open or target.names or target in holding):
+    for target in known():
+        if not (target.index in reserved or target.is_open or target.names or target in holding):
             return target.index
     raise RemoteError(
         f"torch can tell at most {MAX_DEVICES} remote devices apart, and all are in use. "
@@ -109,15 +128,16 @@ def _unused_index(identity: tuple[str, torch.device]) -> int:
 def count() -> int:
     """A script for CUDA may use every device, so it is not shown those that we opened for calls."""
     shown = [t.index + 1 for t in known() if t.was_named or not TYPE.is_cuda]
-    return max([len(cuda_map.devices()), *shown])
+    return max([len(cuda_map.devices()), *shown, *(index + 1 for index in _postponed)])
 
 
 def announce_devices() -> None:
     """A thread that has not chosen a device gets the first one that is open."""
     if TYPE.is_cuda:  # Torch's fake tensors would replace a guard that has no devices.
         core().set_devices(max(1, count(), *[index + 1 for index in table]), 0)
-    elif table:
-        core().set_devices(len(table), next((each.index for each in known() if each.is_open), 0))
+    elif indices := sorted({*table, *_postponed}):
+        usable = (index for index in indices if index not in table or table[index].is_open)
+        core().set_devices(len(indices), next(usable, 0))
 
 
 def index_of(device: Any = None) -> int:
@@ -128,9 +148,10 @@ def index_of(device: Any = None) -> int:
             raise ValueError(f"expected a {TYPE.name} device, but got {parsed}")
         device = parsed.index
     index: int = core().current_device() if device is None else device
-    if index not in table and not 0 <= index < len(cuda_map.devices()):
-        promised = enumerate(cuda_map.devices())
-        names = {i: f"cuda:{i} ({name}/{own})" for i, (name, own) in promised} | table
+    if index not in table and index not in promised():
+        names = {
+            i: f"{TYPE.name}:{i} ({name}/{own})" for i, (name, own) in promised().items()
+        } | table
         listed = ", ".join(map(str, names.values())) or "none"
         remedy = "Check CUDA_VISIBLE_DEVICES" if TYPE.is_cuda else "See RemoteDevice"
         raise RemoteError(f"there is no device {TYPE.name}:{index}. Known: {listed}. {remedy}.")
@@ -142,7 +163,7 @@ def resolve(device: Any = None) -> Target:
         return table[device]
     index = index_of(device)
     if index not in table:
-        cuda_map.open(index)
+        _postponed[index][1]() if index in _postponed else cuda_map.open(index)
     return table[index]
 
 
