@@ -34,7 +34,7 @@ class Sshd:
 
 
 @contextmanager
-def sshd(folder, address="127.0.0.1", prefix=()):
+def sshd(folder, address="127.0.0.1", prefix=(), settings=""):
     """The host "testbox". "noisybox" is the same, with a login script that prints."""
     require(SSHD and shutil.which("ssh"), "OpenSSH's server and client")
     for key in ("host_key", "key", "noisy_key", "wrong_key"):
@@ -44,6 +44,7 @@ def sshd(folder, address="127.0.0.1", prefix=()):
     (folder / "authorized").write_text(f'{public["key"]}command="{noise}" {public["noisy_key"]}')
     (folder / "known_hosts").write_text(f"[{address}]:{port} {public['host_key']}")
     (folder / "sshd_config").write_text(
+        f"{settings}\n"  # The first value of each counts.
         f"ListenAddress {address}:{port}\nHostKey {folder}/host_key\nPidFile none\nUsePAM no\n"
         f"AuthorizedKeysFile {folder}/authorized\nStrictModes no\nPasswordAuthentication no\n"
         "KbdInteractiveAuthentication no\n"

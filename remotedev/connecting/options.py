@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ..links import bootstrap, dialling, ssh
@@ -91,9 +90,9 @@ class WorkerOptions:
         if isinstance(self.target, str):
             address = ssh.parse(self.target)
             first = address, self.python, self.ssh_options, self.timeout
-            dial = partial(dialling.ssh_link, *first, *last)
+            dial = dialling.ssh_dialler(*first, *last)
         else:
-            dial = partial(dialling.launcher_link, list(self.target), self.python, *last)
+            dial = dialling.launcher_dialler(list(self.target), self.python, *last)
         if not self.reconnect:
             return dial(0)
         return ResumingLink(dial, self.reconnect, self.timeout, self.heartbeat)

@@ -45,6 +45,10 @@ class Link(ABC):
         """Send frames for `route` straight to the other link's worker, if there is a way."""
         return False
 
+    def is_prompting(self) -> bool:
+        """Whether its launcher is waiting for the user to type a secret."""
+        return False
+
     def exit_status(self) -> int | None:
         """After the stream has ended: the launcher's status, if it comes soon."""
         return None

@@ -14,7 +14,8 @@ from ..wire import importer
 from ..wire.importer import Sources
 from ..wire.sequencing import GONE
 
-PYTHON_ARGUMENTS = ["-c", "import sys;exec(sys.stdin.readline())"]
+# The last is only for `ps` to show.
+PYTHON_ARGUMENTS = ["-c", "import sys;exec(sys.stdin.readline())", "remotedev"]
 # An interactive Python also runs the first line that it reads, and this needs no quoting.
 SHELL_PROOF_ARGUMENTS = ["-iq"]
 RESTARTED = b"<remotedev restarted>"
@@ -34,7 +35,7 @@ message = json.loads(message)
 sys.path[:] = message["path"] or sys.path
 exec(message["installer"], {{"sources": message["sources"]}})
 from {WORKER_PACKAGE}.worker.start import main
-main(message["options"])
+main(message)
 """
 
 
@@ -68,6 +69,7 @@ def restart_line(arguments: list[str], env: dict[str, str]) -> bytes | None:
     if arguments == PYTHON_ARGUMENTS and not env:
         return None
     again = ["-c", f"import os;os.write(1,{RESTARTED!r}+b'\\n');{PYTHON_ARGUMENTS[1]}"]
+    again += PYTHON_ARGUMENTS[2:]
     flags = f"getattr(sys,'orig_argv',[])[1:-{len(arguments)}]"
     return (
         f"import os,sys;os.environ.update({env!a});"

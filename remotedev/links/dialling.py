@@ -1,56 +1,55 @@
-"""Makes the link for each kind of target. `redial` counts the attempts after a drop."""
+"""Makes the links to each kind of target. A dialler takes the number of attempts since a drop."""
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..launching import CUDA_PLAN
-from . import bootstrap, launchers, ssh
+from . import bootstrap, launchers, sharing, ssh, terminal
 from .base import Link
 from .process import ProcessLink
 
 
 def inherited_variables() -> dict[str, str]:
     """A worker uses its machine's real GPUs, whatever "cuda" means to its client."""
-    ours = (CUDA_PLAN, "CUDA_VISIBLE_DEVICES") if CUDA_PLAN in os.environ else ()
-    return {name: value for name, value in os.environ.items() if name not in ours}
+    variables = os.environ | {CUDA_PLAN: ""}
+    if os.environ.get(CUDA_PLAN):
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
+    return variables
 
 
-def _has_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY))
-    except OSError:
-        return False
-    return True
-
-
-def ssh_link(
+def ssh_dialler(
     address: ssh.SshAddress,
     python: str,
     options: Sequence[str],
     timeout: float,
     env: dict[str, str],
     goodbye: bytes | None,
-    redial: int,
-) -> Link:
-    return ProcessLink(
-        ssh.command(address, python, options, timeout, redial),
+) -> Callable[[int], Link]:
+    shared = sharing.options_for(ssh.command(address, python, options, timeout))
+    return lambda redial: ProcessLink(
+        ssh.command(address, python, [*shared, *options], timeout, redial),
         f"ssh://{address.name}",
         environment=inherited_variables(),
-        keep_terminal=_has_terminal(),
+        keep_terminal=terminal.exists(),
+        is_shared=bool(shared),
         restart_line=bootstrap.restart_line(bootstrap.PYTHON_ARGUMENTS, {} if redial else env),
         goodbye=goodbye,
     )
 
 
-def launcher_link(
-    launcher: list[str], python: str, env: dict[str, str], goodbye: bytes | None, redial: int
-) -> Link:
-    return ProcessLink(
-        launchers.command(launcher, python),
+def launcher_dialler(
+    launcher: list[str], python: str, env: dict[str, str], goodbye: bytes | None
+) -> Callable[[int], Link]:
+    command, shared = launchers.command(launcher, python), []
+    if (at := launchers.first_ssh(launcher)) is not None:
+        command[at + 1 : at + 1] = shared = sharing.options_for(command[at:])
+    return lambda redial: ProcessLink(
+        command,
         shlex.join(launcher or [python]),
         environment={"SLURM_UNBUFFEREDIO": "1", **inherited_variables()},
-        keep_terminal=launchers.shells_in(launcher) > 0 and _has_terminal(),
+        keep_terminal=launchers.shells_in(launcher) > 0 and terminal.exists(),
+        is_shared=bool(shared),
         restart_line=bootstrap.restart_line(bootstrap.SHELL_PROOF_ARGUMENTS, {} if redial else env),
         goodbye=goodbye,
     )

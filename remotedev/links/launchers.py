@@ -8,10 +8,17 @@ from . import bootstrap
 
 _PASSING_WORDS_TO_A_SHELL = ("ssh", "autossh")
 _HOME = re.compile(r"~[\w.-]*/", re.ASCII)
+_LEADING_TO_OPENSSH = {"ssh", "caffeinate", "env", "nice", "nohup", "sshpass", "timeout"}
 
 
 def shells_in(launcher: list[str]) -> int:
     return sum(os.path.basename(word) in _PASSING_WORDS_TO_A_SHELL for word in launcher)
+
+
+def first_ssh(launcher: list[str]) -> int | None:
+    """Where OpenSSH's own command is. In `gcloud compute ssh`, the word means something else."""
+    names = list(map(os.path.basename, launcher))
+    return names.index("ssh") if "ssh" in names and names[0] in _LEADING_TO_OPENSSH else None
 
 
 def command(launcher: list[str], python: str) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 from .. import pipes
 from ..wire.frames import Buffer
+from . import terminal
 from .base import Link
 
 
@@ -23,17 +24,23 @@ class ProcessLink(Link):
         *,
         environment: Mapping[str, str] | None = None,
         keep_terminal: bool = False,
+        is_shared: bool = False,
         path: list[str] | None = None,
         restart_line: bytes | None = None,
         goodbye: bytes | None = None,
     ) -> None:
-        """`goodbye` is written to the link when it is closed, even by this process's death."""
+        """`goodbye` is written to the link when it is closed, even by this process's death.
+
+        `is_shared` says that the command's children may carry the user's other sessions.
+        """
         self.description = description
         self.path = path
         self.restart_line = restart_line
         self._command = command
         self._environment = environment
         self._keep_terminal = keep_terminal
+        self._owns_group = not (keep_terminal or is_shared)
+        self._may_prompt = False
         self._goodbye = goodbye
         self._watchdog: subprocess.Popen[bytes] | None = None
         self.is_far = path is None
@@ -43,6 +50,7 @@ class ProcessLink(Link):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             if self._keep_terminal:
+                self._may_prompt = not terminal.is_asking_for_a_secret()
                 # It can prompt for a password only from our process group, where Ctrl-C would kill
                 # it. Ignoring the signal is not enough: with ControlMaster, ssh sets a handler.
                 command = ["/bin/sh", "-c", 'trap "" INT HUP; exec "$@"', "sh", *command]
@@ -107,7 +115,16 @@ class ProcessLink(Link):
             count = 0
         if not count:
             raise EOFError
+        self._may_prompt = False
         return count
+
+    def is_prompting(self) -> bool:
+        is_logging_in = self._may_prompt and self._process.poll() is None
+        return is_logging_in and terminal.is_asking_for_a_secret()
+
+    def _end_prompt(self) -> None:
+        if self.is_prompting():
+            terminal.end_prompt(self._process.pid)
 
     def exit_status(self) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -116,6 +133,7 @@ class ProcessLink(Link):
         return self._process.returncode
 
     def close(self, patience: float) -> None:
+        self._end_prompt()
         self._release(self._input)
         self._release_watchdog()
         for ending in (signal.SIGTERM, signal.SIGKILL, None):
@@ -131,9 +149,10 @@ class ProcessLink(Link):
         self._end_watchdog()
 
     def abort(self) -> None:
+        self._end_prompt()
         if self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                (os.kill if self._keep_terminal else os.killpg)(self._process.pid, signal.SIGKILL)
+                (os.killpg if self._owns_group else os.kill)(self._process.pid, signal.SIGKILL)
         self._end_watchdog()
         self.close(0.5)
 

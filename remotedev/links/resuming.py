@@ -9,12 +9,14 @@ from collections.abc import Callable
 from ..doorbell import Doorbell
 from ..wire.frames import GREETING, Buffer
 from ..wire.sequencing import GONE, Stream
-from . import bootstrap
+from . import bootstrap, diagnosis
 from .base import Link
 
 _TICK_SECONDS = 0.2
 _LONGEST_PAUSE = 5.0
 _SEGMENT_BYTES = 1 << 18
+# Sites ban an address after about five. It takes two to try with and without a shared connection.
+_MOST_REFUSALS = 2
 
 
 class _Gone(Exception):
@@ -176,20 +178,25 @@ class ResumingLink(Link):
             f"remotedev: the link to {self.description} dropped. Reconnecting for up to "
             f"{self._seconds:g} s, while its worker keeps your tensors.\n".encode()
         )
-        clock, attempts, output = _Clock(), 0, bytearray()
+        clock, attempts, refusals, output = _Clock(), 0, 0, bytearray()
         try:
             while clock.total < self._seconds and not self._is_closed:
                 attempts += 1
                 output.clear()
                 if self._attempt(self._dial(attempts), clock, output):
                     return
+                refusals += diagnosis.is_refusal(output.decode(errors="replace"))
+                if refusals == _MOST_REFUSALS:
+                    break
                 until = clock.total + min(_LONGEST_PAUSE, 0.1 * 2 ** min(attempts, 10))
                 while clock.total < min(until, self._seconds) and not self._is_closed:
                     self._work.wait(_TICK_SECONDS / 2)
                     clock.tick()
             said = output.decode(errors="replace").strip()[-500:]
-            self.failure = f"the link is cut, and {self._seconds:g} s of redialling failed"
-            self.failure += f" ({said})" if said else ""
+            outcome = f"{self._seconds:g} s of redialling failed"
+            if refusals == _MOST_REFUSALS:
+                outcome = "ssh could not log in again. Check that your key or agent still works"
+            self.failure = f"the link is cut, and {outcome}" + (f" ({said})" if said else "")
         except _Gone:
             self.failure = (
                 "its link dropped, and it was gone when we got back. It may have ended after "
@@ -218,6 +225,9 @@ class ResumingLink(Link):
                     heard = heard[-256:] + space
                 if heard.endswith(GONE):
                     raise _Gone
+                # The host would count each prompt that we end as a failed login.
+                if link.is_prompting():
+                    deadline = min(clock.total + self._timeout, self._seconds)
                 clock.tick()
         except (EOFError, OSError):
             link.exit_status()  # Lets its last output arrive.

@@ -80,6 +80,8 @@ def command(
     arguments = [client, *map(str, options), "-T", "-e", "none"]
     if redial:
         timeout = min(timeout, 10)
+        arguments += ["-o", "LogLevel=INFO"]  # A quiet ssh would not say that it was refused.
+        arguments += ["-o", "NumberOfPasswordPrompts=1"]  # With no terminal, each is a failure.
     if redial % 2:  # A shared connection may be as dead as ours was, or be the only way in.
         arguments[1:1] = "-o", "ControlPath=none"
     for default in (f"ConnectTimeout={max(1, int(timeout * 0.9))}", "RemoteCommand=none"):

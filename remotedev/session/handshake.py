@@ -20,9 +20,13 @@ def start_worker(
     link = channel.link
     failed = f"could not start worker {connection.name!r} ({link.description})"
 
+    def is_hopeless() -> bool:
+        is_echoed = not channel.reader.greeted and diagnosis.is_echo(_output(connection))
+        return is_echoed or time.monotonic() > deadline
+
     def send(line: bytes, is_answered: Callable[[], object]) -> None:
         channel.outbox.append([line])
-        while not (is_answered() or connection.ended) and time.monotonic() < deadline:
+        while not (is_answered() or connection.ended or is_hopeless()):
             channel.writing.run(channel.write)
             connection.listen_once(0.005 if channel.outbox else 0.05)
 
@@ -41,7 +45,8 @@ def start_worker(
         }
         if link.restart_line:
             send(link.restart_line, lambda: bootstrap.RESTARTED in channel.reader.noise)
-        send(bootstrap.first_line(options, link.path), lambda: connection.facts)
+        if not is_hopeless():
+            send(bootstrap.first_line(options, link.path), lambda: connection.facts)
         if not connection.facts:
             raise ConnectError(f"{failed}: {_explain(connection, timeout)}")
         if connection.facts.byteorder != sys.byteorder:
@@ -53,6 +58,11 @@ def start_worker(
     return connection.facts
 
 
+def _output(connection: Connection) -> str:
+    noise = connection.channel.reader.noise.replace(bootstrap.RESTARTED, b"")
+    return noise.decode(errors="replace") + connection.output.replace(">>> ", "")
+
+
 def _explain(connection: Connection, timeout: float) -> str:
     if unfit := connection.unfit:
         if not unfit.torch:
@@ -62,15 +72,17 @@ def _explain(connection: Connection, timeout: float) -> str:
             f"{unfit.python} has torch {unfit.torch}, and this program has torch "
             f"{torch.__version__} on Python {platform.python_version()}. {unfit.problem}"
         )
-    reader = connection.channel.reader
-    noise = reader.noise.replace(bootstrap.RESTARTED, b"").decode(errors="replace")
-    output = (noise + connection.output.replace(">>> ", "")).strip()
-    shown = f"\nIts output:\n{output[-2000:]}" if output else ""
-    if not connection.ended:
+    reader, link, output = connection.channel.reader, connection.channel.link, _output(connection)
+    is_ssh = link.description.startswith("ssh://")
+    shown = f"\nIts output:\n{text}" if (text := diagnosis.shown(output)) else ""
+    if not connection.ended and (reader.greeted or not diagnosis.is_echo(output)):
         step = "Python started but had not loaded torch" if reader.greeted else "nothing answered"
+        may_be_gateway = is_ssh and not reader.greeted
+        hint = f" If plain ssh is quick: {diagnosis.AVOID_GATEWAY}" if may_be_gateway else ""
         return (
             f"timed out: {step} after {timeout:g} s. If the host is slow or has a job queue "
-            f"rather than being unreachable, pass a longer timeout.{shown}"
+            f"rather than being unreachable, pass a longer timeout.{hint}{shown}"
         )
-    cause = None if reader.greeted else diagnosis.cause(connection.output + output)
+    status = link.exit_status() if is_ssh and connection.ended else None
+    cause = None if reader.greeted else diagnosis.cause(output, status)
     return f"{cause or 'it ended before it was ready: ' + connection.cause_of_end + '.'}{shown}"

@@ -1,23 +1,51 @@
-"""Where a worker starts. Torch is imported only after the supervisor has forked."""
+"""Where the supervisor starts, and where its child, the worker, does. Only that imports torch."""
 
+import contextlib
 import gc
+import os
 import sys
+import traceback
 from functools import partial
 from typing import Any, NoReturn
 
 from ..wire.messages import CannotStart
+from .host import child
 from .host.daemon import become_daemon
 from .host.output import Output
 from .host.supervisor import supervise
 
 
-def main(options: dict[str, Any]) -> NoReturn:
+def main(message: dict[str, Any]) -> NoReturn:
+    _name_process()
+    options = message["options"]
     if options["daemon"]:
         become_daemon(options["daemon"], options["beat_seconds"])
-    supervise(partial(_work, options), options["beat_seconds"])
+    supervise(partial(child.start, message), options["beat_seconds"])
 
 
-def _work(options: dict[str, Any], source: int, output: Output) -> None:
+def work(options: dict[str, Any], source: int, *output: int) -> NoReturn:
+    status = 1
+    try:
+        _name_process()
+        for descriptor in source, *output:
+            os.set_inheritable(descriptor, False)
+        _serve(options, source, Output(*output))
+        status = 0
+    except BrokenPipeError:
+        status = 0
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(status)
+
+
+def _name_process() -> None:
+    del sys.argv[1:]  # They are for `ps`, and the user's code may parse them.
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # For Linux's `top`.
+        name.write("remotedev")
+
+
+def _serve(options: dict[str, Any], source: int, output: Output) -> None:
     gc.disable()  # Until `serve` has frozen what the imports make.
     try:
         import torch  # noqa: F401

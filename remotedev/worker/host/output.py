@@ -2,22 +2,28 @@
 
 import os
 import select
+from typing import NamedTuple
 
 from ...pipes import is_ready
 from ...wire.frames import Buffer, Kind, encode, unwritten
 from ...wire.messages import Event
 
 
-class Output:
+class Output(NamedTuple):
     """A token in a pipe lets one thread of one process write."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self._take, self._give = os.pipe()
-        os.write(self._give, b".")
+    descriptor: int
+    take: int
+    give: int
+
+    @classmethod
+    def on(cls, descriptor: int) -> "Output":
+        take, give = os.pipe()
+        os.write(give, b".")
+        return cls(descriptor, take, give)
 
     def write(self, buffers: list[Buffer]) -> None:
-        token = os.read(self._take, 1)
+        token = os.read(self.take, 1)
         try:
             while buffers:
                 try:
@@ -25,7 +31,7 @@ class Output:
                 except BlockingIOError:
                     is_ready(self.descriptor, select.POLLOUT, None)
         finally:
-            os.write(self._give, token)
+            os.write(self.give, token)
 
     def announce(self, event: Event) -> None:
         self.write(encode(Kind.EVENT, event.as_json()))

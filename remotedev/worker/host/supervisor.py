@@ -8,11 +8,10 @@ import contextlib
 import os
 import select
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
+from subprocess import Popen
 from typing import NoReturn
 
 from ... import pipes
@@ -23,34 +22,18 @@ from .output import Output
 _GRACE_SECONDS = 3.0
 
 
-def supervise(work: Callable[[int, Output], None], beat_seconds: float) -> NoReturn:
-    """Call `work` in a child, with the two halves of the link."""
+def supervise(start: Callable[[int, Output], "Popen[bytes]"], beat_seconds: float) -> NoReturn:
+    """`start` gets the two halves of the link, and starts the worker in a session of its own."""
     # From here on a print, even one from C, goes to stderr and cannot corrupt the stream.
-    source, output = os.dup(0), Output(os.dup(1))
+    source, output = os.dup(0), Output.on(os.dup(1))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     pipes.widen(source)
     pipes.widen(output.descriptor)
     os.write(output.descriptor, GREETING)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    pid = os.fork()
-    if pid == 0:
-        os.setsid()
-        _work(work, source, output)
-    _watch(pid, source, output, beat_seconds)
-
-
-def _work(work: Callable[[int, Output], None], source: int, output: Output) -> NoReturn:
-    status = 1
-    try:
-        work(source, output)
-        status = 0
-    except BrokenPipeError:
-        status = 0
-    except BaseException:
-        traceback.print_exc(file=sys.__stderr__)
-    finally:
-        os._exit(status)
+    worker = start(source, output)
+    _watch(worker.pid, source, output, beat_seconds)
 
 
 def _watch(pid: int, source: int, output: Output, beat_seconds: float) -> NoReturn:
@@ -67,7 +50,8 @@ def _watch(pid: int, source: int, output: Output, beat_seconds: float) -> NoRetu
     def watch_client() -> None:
         poller = select.poll()
         poller.register(source, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
-        poller.poll()
+        while not poller.poll(0):  # On a Mac, a wait that data has woken misses the hang-up.
+            time.sleep(0.25)
         end_worker()
 
     def end_worker() -> None:
