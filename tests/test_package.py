@@ -26,7 +26,7 @@ def test_it_installs_from_a_git_url_and_runs_elsewhere(tmp_path):
     shutil.copytree(
         ROOT / "remotedev", clone / "remotedev", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE", "_remotedev_autoload.py"):
         shutil.copy(ROOT / name, clone)
     git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for words in ("init", "add .", "commit -m test"):

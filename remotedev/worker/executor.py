@@ -256,9 +256,8 @@ class Executor:
                 f"an error ruined its device context, so every tensor on it is gone: {reason}"
             )
         described = describe_error(error, with_traceback=op in ("Call", "CallAhead"))
-        if not isinstance(op, str):
-            op = getattr(self._store.table.get(op), "name", "compiled graph")
-        return described | {"op": op, "on": self._name}
+        name = op if isinstance(op, str) else getattr(self._store.table.get(op), "name", None)
+        return described | {"op": str(name or "compiled graph"), "on": self._name}
 
     def _carry_out(self, command: m.Command) -> None:
         try:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from remotedev import RemoteModule
+from remotedev.compiler import backend
 
 from .. import models
 from ..support import assert_agrees, assert_same, counting, run_script, tied_net, train
@@ -162,3 +163,28 @@ def test_compiling_under_autocast(dev):
     loss.backward()
     dtype = torch.float32 if dev.type == "cuda" else torch.bfloat16
     assert (loss.dtype, loss.item(), x.grad.unique().item()) == (dtype, 256, 16)
+
+
+@pytest.mark.slow
+def test_inductor_writes_buffers_caches_and_optimizers_state_in_place(dev):
+    def program(device):
+        wrap = (lambda function: function) if device.type == "cpu" else torch.compile
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4, False), torch.nn.BatchNorm1d(4)).to(device)
+        optimizer, cache = torch.optim.AdamW(net.parameters()), torch.zeros(6, 4).to(device)
+        loss, step = wrap(lambda x: net(x).sin().sum()), wrap(lambda: optimizer.step())
+        write = wrap(lambda part, x: part.add_(x).sum())
+        for start in range(3):
+            loss(x := torch.randn(3, 4).to(device)).backward()
+            step()
+            write(cache[start : start + 3], x)
+        return net.state_dict(), cache, cache._version
+
+    assert_agrees(program, dev, rtol=1e-4, atol=1e-4)
+
+
+def test_a_graph_that_runs_op_by_op_says_why_once(dev, monkeypatch):
+    monkeypatch.setattr(backend, "_reasons_given", set())
+    x = torch.ones(2, device=dev)
+    with pytest.warns(UserWarning, match="op by op.*more than one device") as caught:
+        results = compiled(lambda x: x.cpu() + 1, dev)(x), compiled(lambda x: x.cpu() * 2, dev)(x)
+    assert (len(caught), [each.tolist() for each in results]) == (1, [[2, 2]] * 2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 from remotedev import RemoteDevice
 
@@ -43,3 +44,62 @@ def test_inductor_fuses_as_it_does_natively(gpu):
     native = there(gpu, "test_compiling:compiled_step", "cuda:0")
     assert (results, launches, library_calls) == native
     assert launches["kernel"] == launches["kernel triton_"] == 2  # Forward's and backward's.
+
+
+MB = 1 << 20
+
+
+def extra_memory(gpu, step):
+    step(), step()
+    before = gpu.run(lambda: torch.cuda.reset_peak_memory_stats() or torch.cuda.memory_allocated())
+    step()
+    return gpu.run(lambda: torch.cuda.max_memory_allocated()) - before
+
+
+def test_a_write_to_a_cache_does_not_copy_it(gpu):
+    cache, row = torch.zeros(4096, 1024, device=gpu), torch.ones(1, 1024, device=gpu)
+    place = torch.tensor([3]).to(gpu)
+    decode = torch.compile(lambda: cache.index_copy_(0, place, row)[:16].sum(0))
+    assert extra_memory(gpu, decode) < MB
+
+
+def test_cheap_activations_are_recomputed(gpu):
+    weight, x = torch.ones(1024, device=gpu, requires_grad=True), torch.ones(4096, 1024, device=gpu)
+    loss = torch.compile(lambda: F.silu(F.silu(x * weight).sin()).sin().sum())
+    assert extra_memory(gpu, lambda: loss().backward()) < 2 * x.nbytes
+
+
+def test_reduce_overhead_replays_without_copying_weights(gpu):
+    layer, x = torch.nn.Linear(2048, 2048, device=gpu), torch.ones(1, 2048, device=gpu)
+    compiled = torch.compile(layer, mode="reduce-overhead")
+    before = gpu.run(lambda: torch.cuda.empty_cache() or torch.cuda.memory_reserved())
+    for _ in range(3):
+        with torch.no_grad(), recording(gpu) as lines:
+            compiled(x)
+    assert count(lines, "graph") == 1
+    assert gpu.run(lambda: torch.cuda.memory_reserved()) - before < layer.weight.nbytes
+
+
+def test_reduce_overhead_trains_attention_with_dropout(gpu):
+    q = torch.ones(2, 2, 16, 8, device=gpu, requires_grad=True)
+    attend = torch.compile(F.scaled_dot_product_attention, mode="reduce-overhead")
+    gradients = [torch.autograd.grad(attend(q, q, q, dropout_p=0.1).sum(), q) for _ in range(4)]
+    assert gradients[-1][0].cpu().shape == q.shape
+
+
+def test_flex_attention_is_fused_both_ways(gpu):
+    q = torch.ones(1, 2, 2048, 16, device=gpu, dtype=torch.half, requires_grad=True)
+    bias = torch.ones(2, device=gpu)
+    attend = torch.compile(lambda q: flex_attention(q, q, q, lambda s, b, h, *_: s + bias[h]))
+    assert extra_memory(gpu, lambda: attend(q).sum().backward()) < 4 * MB
+
+
+def test_an_optimizer_is_fused(gpu):
+    layer = torch.nn.Linear(16, 16, device=gpu)
+    layer(layer.weight).sum().backward()
+    optimizer = torch.optim.AdamW(layer.parameters())
+    step = torch.compile(lambda: optimizer.step())
+    for _ in range(3):
+        with recording(gpu) as lines:
+            step()
+    assert count(lines, "kernel") == count(lines, "kernel triton_") <= 2

@@ -95,4 +95,5 @@ def test_streams_and_questions_in_compiled_code(tmp_path):
         aside(x).sum().backward()
         torch.testing.assert_close(x.grad, -(2 * x).sin())
     """
-    assert "Warning" not in run_as_cuda(tmp_path, code).stderr
+    errors = run_as_cuda(tmp_path, code).stderr
+    assert errors.count("Warning") == errors.count("because it uses a stream or an event") == 1

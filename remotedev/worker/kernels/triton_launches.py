@@ -118,10 +118,12 @@ class Kernel:
         start.record()
         run(warmup=False)
         end.record()
-        self._times.append(lambda: end.synchronize() or start.elapsed_time(end))
+        self._times.append(partial(start.elapsed_time, end))
 
     def read_times(self) -> list[float]:
         times, self._times = self._times, []
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
         return [read() for read in times]
 
     def compile(self, request: CompileKernel) -> Any:
@@ -139,6 +141,6 @@ class Kernel:
             )
         answer = getattr(compiled, request.attribute)
         if request.attribute in ("asm", "metadata"):
-            fields = answer._asdict() if isinstance(answer, tuple) else answer
+            fields = answer if request.attribute == "asm" else answer._asdict()
             return {k: v for k, v in fields.items() if isinstance(v, (int, float, str, type(None)))}
         return answer
