@@ -61,7 +61,9 @@ OVERWRITING = frozenset(
 
 # As with CUDA, these accept CPU tensors of any shape for some argument.
 INDEXING = "index.Tensor index.Tensor_out index_put index_put_ _index_put_impl_".split()
-TAKING_HOST_TENSORS = re.compile(r"_?ctc_loss|_foreach_addc|_cudnn_ctc|_nested_|_test")
+TAKING_HOST_TENSORS = re.compile(
+    r"_?ctc_loss|_foreach_addc|_fused_(adam|adagrad|sgd)|_cudnn_ctc|_nested_|_test"
+)
 
 # They ask whether to use cuDNN or MIOpen. We answer no, so torch's own kernel is used.
 BACKEND_QUERIES = re.compile(r"_use_\w+_ctc_loss")

@@ -303,3 +303,14 @@ def test_a_common_mistake_raises_at_its_own_line(dev):
     with pytest.raises(RuntimeError, match="more than one element"):
         F.hardswish(torch.ones(1, 3, device=dev).expand(3, 3), inplace=True)
     assert torch.ones(1, device=dev).expand(3).fill_(2).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_a_fused_optimizer_takes_a_rate_of_one_element_on_the_cpu(dev, kind):
+    def program(device):
+        weight = torch.ones(3, device=device, requires_grad=True)
+        weight.sum().backward()
+        kind([weight], lr=torch.tensor([0.5]), fused=True).step()
+        return weight
+
+    assert_agrees(program, dev)

@@ -55,7 +55,7 @@ def predict(
         raise AskWorker(learn=learn)
     if _has_data_dependent_shape(operator, args, kwargs):
         raise AskWorker(learn=False)
-    if _may_resize(operator, args) or _writes_twice(operator, args):
+    if _may_resize(operator, args) or _writes_twice(operator, args, kwargs):
         raise AskWorker(learn=learn)
     if indexed_writes.is_doubtful(operator, args):
         raise AskWorker(learn=learn)
@@ -103,9 +103,10 @@ def _may_resize(operator: Operator, args: Sequence[Any]) -> bool:
     return operator.op is not None and any(torch.is_tensor(x) and not x.numel() for x in given)
 
 
-def _writes_twice(operator: Operator, args: Sequence[Any]) -> bool:
+def _writes_twice(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Most kernels refuse to write an expanded tensor, but their meta kernels do not."""
-    if operator.op is None or operator.written[:1] != (0,) or not torch.is_tensor(x := args[0]):
+    x = args[0] if operator.written[:1] == (0,) else kwargs.get("out")
+    if operator.op is None or not isinstance(x, torch.Tensor):
         return False
     return any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
