@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import launching
+from ..cuda_mode import environment
 from ..cuda_mode import module as cuda_module
 from ..errors import ConnectError, RemoteError
 from ..links.rpc import link as rpc
@@ -79,7 +80,7 @@ def follow_plan() -> None:
         _map_devices(plan["specs"], plan["options"], forks=True)
     elif not isinstance(targets.cuda_map, _CudaDevices):
         _install(plan)
-        children.keep_plan()
+        environment.keep_plan()
 
 
 def _map_devices(texts: list[str], options: dict[str, Any], *, forks: bool = False) -> None:
@@ -115,7 +116,7 @@ def _map_devices(texts: list[str], options: dict[str, Any], *, forks: bool = Fal
     plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda, "forks": forks}
     _install(plan)
     launching.export_plan(plan)
-    children.keep_plan()
+    environment.keep_plan()
 
 
 def _session_for(spec: specs.Spec, options: dict[str, Any]) -> Session:

@@ -16,10 +16,11 @@ from ..runtime import capture, device_module
 from ..runtime.asking import query
 from ..runtime.device_module import devices, memory, random, refused, streams
 from ..triton.driver import Driver
-from . import foreign, history, module, refusals, tracebacks
+from . import environment, foreign, history, module, refusals, tracebacks
 from .bindings import BINDINGS
 
 _THE_WORKERS = "the GPU is the worker's"
+_FOR_CHILDREN = "a child with an environment of its own would silently have no device"
 _REFUSED_MODULES = {
     "gds": refusals.FILES,
     "green_contexts": refusals.HANDLES,
@@ -130,6 +131,10 @@ PATCHES = [
         lambda original: lambda: {*original(), torch.profiler.ProfilerActivity.CUDA},
     ),
     Patch("torch.version:__getattr__", _THE_WORKERS, module.version_attribute, may_add=True),
+    Patch("subprocess:Popen.__init__", _FOR_CHILDREN, environment.adding_plan(11)),
+    Patch("os:execve os:posix_spawn os:posix_spawnp", _FOR_CHILDREN, environment.adding_plan(2)),
+    Patch("os:putenv", _FOR_CHILDREN, environment.putenv),
+    Patch("os:unsetenv", _FOR_CHILDREN, environment.unsetenv),
     Patch(
         "sys:excepthook",
         "a script on a local GPU would show none of our frames",

@@ -68,9 +68,10 @@ def can_use(backend: SDPBackend, call: Any, debug: bool = False) -> bool:
     parts = [call.query, call.key, call.value, call.attn_mask]
     if not _can_be_fused(call.query, call.key, call.value, call.attn_mask, call.is_causal):
         return False
+    if call.query.is_cpu or (target := targets.resolve(call.query.device)).device.type == "cpu":
+        return False  # The caller would go on to call an op that only a GPU has.
     with sdpa_kernel([backend, SDPBackend.MATH]):
         options = call.dropout, call.is_causal
-        target = targets.resolve(call.query.device)
         return bool(_choose(target, parts, *options, enable_gqa=call.enable_gqa) == backend.value)
 
 

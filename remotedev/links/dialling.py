@@ -26,7 +26,10 @@ def ssh_dialler(
     env: dict[str, str],
     goodbye: bytes | None,
 ) -> Callable[[int], Link]:
-    shared = sharing.options_for(ssh.command(address, python, options, timeout))
+    settings = sharing.settings_of(ssh.command(address, python, options, timeout))
+    shared = sharing.options_for(settings)
+    if settings.get("stdinnull") == "yes":  # Only then, since an old ssh refuses the option.
+        options = ["-o", "StdinNull=no", *options]
     return lambda redial: ProcessLink(
         ssh.command(address, python, [*shared, *options], timeout, redial),
         f"ssh://{address.name}",
@@ -43,7 +46,7 @@ def launcher_dialler(
 ) -> Callable[[int], Link]:
     command, shared = launchers.command(launcher, python), []
     if (at := launchers.first_ssh(launcher)) is not None:
-        command[at + 1 : at + 1] = shared = sharing.options_for(command[at:])
+        command[at + 1 : at + 1] = shared = sharing.options_for(sharing.settings_of(command[at:]))
     return lambda redial: ProcessLink(
         command,
         shlex.join(launcher or [python]),

@@ -187,16 +187,6 @@ def refuse_export(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @around
-def refuse_sharing(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
-    if storage.device.type == TYPE.name:
-        raise RemoteError(
-            "a remote tensor cannot be sent to another process: each worker serves one process. "
-            "Send tensor.cpu(), and let the other process make a RemoteDevice of its own."
-        )
-    return original(storage, *args, **kwargs)
-
-
-@around
 def swap_bytes(original: Any, storage: Any, *args: Any) -> None:
     if storage.device.type != TYPE.name:
         original(storage, *args)

@@ -13,7 +13,7 @@ from ..recovery import assignments, optimizers
 from ..runtime import device_module
 from ..transfer import peer_copies
 from ..triton import launching, tuning
-from . import distributed, replacements, saving
+from . import distributed, replacements, saving, sharing
 from .libraries import (
     accelerate,
     bitsandbytes,
@@ -118,7 +118,12 @@ PATCHES = [
         "torch:UntypedStorage._share_fd_cpu_ torch:UntypedStorage._share_filename_cpu_ "
         "torch:UntypedStorage._share_cuda_",
         "multiprocessing's own error would not name the limit",
-        replacements.refuse_sharing,
+        sharing.refuse_storage,
+    ),
+    Patch(
+        "multiprocessing.reduction:ForkingPickler._extra_reducers",
+        "a DataLoader's batch can be copied, and any other tensor's error must reach the program",
+        sharing.reducers,
     ),
     Patch(
         "torch:UntypedStorage._byteswap",

@@ -101,7 +101,7 @@ class Session:
     def refuse_in_capture(self, what: str) -> None:
         if self.thread().is_capturing:
             raise RemoteError(
-                f"{what} is not permitted while a graph is being captured, as on CUDA. "
+                f"{what} is not permitted while a graph is being captured. "
                 "Move this line out of the capture, and run the step once before you capture it."
             )
 

@@ -255,6 +255,8 @@ class Executor:
             raise self._port.give_up(
                 f"an error ruined its device context, so every tensor on it is gone: {reason}"
             )
+        if "DefaultCPUAllocator: can't allocate" in str(error) and type(error) is RuntimeError:
+            error = torch.OutOfMemoryError(*error.args).with_traceback(error.__traceback__)
         described = describe_error(error, with_traceback=op in ("Call", "CallAhead"))
         name = op if isinstance(op, str) else getattr(self._store.table.get(op), "name", None)
         return described | {"op": str(name or "compiled graph"), "on": self._name}

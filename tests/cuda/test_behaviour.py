@@ -315,7 +315,10 @@ def test_cudas_tools_reach_the_workers_gpu():
         with torch.backends.cudnn.flags(enabled=True, benchmark_limit=3):
             assert gpu.run(lambda: torch.backends.cudnn.benchmark_limit) == 3
         assert gpu.run(lambda: torch.backends.cudnn.benchmark_limit) == 10
-        del x
+        q = torch.ones(1, 2, 8, 16, device="cuda", dtype=torch.half)
+        call = torch.backends.cuda.SDPAParams(q, q, q, None, 0.0, False, False)
+        assert torch.backends.cuda.can_use_flash_attention(call)
+        del x, q, call
         torch.cuda.empty_cache()
         assert torch.cuda.memory_reserved() == 0
     """

@@ -58,4 +58,5 @@ def test_each_hook_that_would_throw_has_an_answer():
     throwing = re.findall(r"(\w+)\([^(){}]*\)\s*const[^{;]*\{\s*TORCH_CHECK\(\s*false", text)
     ours = Path(remotedev.__file__).with_name("native").joinpath("csrc/hooks.h").read_text()
     assert len(throwing) > 15
-    assert not [name for name in throwing if f" {name}(" not in ours]
+    # Only a binding that we replace asks for the version of AMD's library.
+    assert {name for name in throwing if f" {name}(" not in ours} <= {"versionHipBLASLt"}

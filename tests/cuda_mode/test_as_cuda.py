@@ -186,9 +186,9 @@ def test_what_would_look_for_a_gpu_on_this_machine(tmp_path):
         with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
             ours = attend(*[x.cuda()] * 3, (x > 0).cuda())
         close(ours.cpu(), attend(x, x, x, x > 0))
-        call = torch.backends.cuda.SDPAParams(*[x.cuda()] * 3, None, 0.0, False, False)
-        assert torch.backends.cuda.can_use_flash_attention(call)
-        assert not torch.backends.cuda.can_use_cudnn_attention(call)
+        from torch.nn.attention.bias import causal_lower_right
+        parts, bias = (x[:, :, :4], x, x), causal_lower_right(4, 8)
+        close(attend(*(part.cuda() for part in parts), bias).cpu(), attend(*parts, bias))
 
         def function(x):
             return (x * 0.5).tanh() + 1

@@ -97,3 +97,16 @@ def test_streams_and_questions_in_compiled_code(tmp_path):
     """
     errors = run_as_cuda(tmp_path, code).stderr
     assert errors.count("Warning") == errors.count("because it uses a stream or an event") == 1
+
+
+def test_a_tensor_for_another_process_arrives_or_raises(tmp_path):
+    code = """
+        import multiprocessing, remotedev
+        to_gpu = lambda batch: torch.stack(batch).cuda() * 2
+        loader = torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1, collate_fn=to_gpu)
+        assert [(x.is_cuda, x.tolist()) for x in loader] == [(True, [0, 2]), (True, [4, 6])]
+        (queue := multiprocessing.Queue()).put([torch.ones(1).cuda()])
+        with pytest.raises(remotedev.RemoteError, match="cannot be sent to another process"):
+            queue.get(timeout=60)
+    """
+    run_as_cuda(tmp_path, code)

@@ -76,6 +76,11 @@ def test_the_users_other_sessions_outlive_the_worker(sshd, tmp_path_factory, way
     eventually(lambda: not socket.exists())
 
 
+def test_a_config_that_closes_standard_input_is_overruled(sshd):
+    with connect(sshd, "-o", "StdinNull=yes"):
+        assert torch.ones(1, device=RemoteDevice("far")).item() == 1
+
+
 def test_only_openssh_is_given_its_options():
     assert launchers.first_ssh(["timeout", "9", "/usr/bin/ssh", "login", "ssh", "node"]) == 2
     assert launchers.first_ssh(["gcloud", "compute", "ssh", "box", "--"]) is None

@@ -259,3 +259,8 @@ def test_a_checkpointed_layer_may_be_freed_after_a_failure(dev):
     with pytest.raises(IndexError):
         dev.synchronize()
     assert x.sum().item() == 4
+
+
+def test_a_cpu_worker_runs_out_of_memory_as_a_gpu_does(dev):
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.repeat_interleave(torch.tensor([1 << 50]).to(dev))

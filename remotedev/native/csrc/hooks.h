@@ -84,7 +84,6 @@ struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
   long versionRuntimeCuDNN() const override { return 0; }
   long versionCuDNNFrontend() const override { return 0; }
   long versionMIOpen() const override { return 0; }
-  long versionHipBLASLt() const { return 0; }  // No `override`: torch 2.10 lacks it.
   double batchnormMinEpsilonCuDNN() const override { return 0; }
 
  private:
