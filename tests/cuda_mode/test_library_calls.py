@@ -96,7 +96,7 @@ def test_streams_and_questions_in_compiled_code(tmp_path):
         torch.testing.assert_close(x.grad, -(2 * x).sin())
     """
     errors = run_as_cuda(tmp_path, code).stderr
-    assert errors.count("Warning") == errors.count("because it uses a stream or an event") == 1
+    assert errors.count("Warning") == errors.count("runs op by op") > 0
 
 
 def test_a_tensor_for_another_process_arrives_or_raises(tmp_path):

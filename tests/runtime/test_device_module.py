@@ -68,6 +68,8 @@ def test_each_function_of_torch_accelerator_works(dev, module, name):
             elif name == "device_index":
                 with torch.remote.device(0), answer:
                     assert torch.remote.current_device() == dev.index
+            elif name.startswith("max_"):  # The worker's process may grow meanwhile.
+                assert 0 < answer <= twin()
             elif name == "memory_stats":
                 assert answer["allocated_bytes.all.current"] == torch.remote.memory_allocated()
             else:
