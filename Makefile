@@ -32,7 +32,7 @@ $(CUDA_VENV)/.ready: setup.cfg
 $(NEWEST_VENV)/.ready:
 	$(PYTHON) -m venv $(NEWEST_VENV)
 	PIP_CONSTRAINT=/dev/null $(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade torch \
-		hypothesis numpy psutil pytest pytest-timeout pytest-xdist
+		hypothesis numpy psutil pytest pytest-timeout pytest-xdist safetensors
 	touch $@
 
 # The oldest torch that we support is the closest to the tests that conda-forge has.
