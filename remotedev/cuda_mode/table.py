@@ -121,9 +121,9 @@ PATCHES = [
     _refused("torch.cuda", "_compile_kernel", refusals.KERNELS),
     Patch("torch.cuda.memory:_record_memory_history", _THE_WORKERS, history.record),
     Patch(
-        "torch._C:_has_mps",
-        "torch has room for one accelerator, and seeding would ask a Mac's for its generator",
-        constant(False),
+        "torch._C:_mps_get_default_generator",
+        "a Mac's MPS has made way for CUDA, but seeding still asks for its generator",
+        lambda _: lambda: torch.Generator("cpu"),
     ),
     Patch(
         "torch.profiler.profiler:supported_activities torch.profiler:supported_activities",

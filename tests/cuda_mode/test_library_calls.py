@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 def test_questions_are_answered_and_tuning_is_accepted(tmp_path):
     code = """
         import pickle, remotedev
-        torch._C._has_mps and sys.exit("seeding would ask a Mac's MPS for its generator")
+        torch._C._has_mps = True  # As in a Mac's wheel.
         torch.manual_seed(0)
         assert "remotedev" in torch.__config__.show()
         assert torch.cuda.nccl.version() == (0, 0, 0)
