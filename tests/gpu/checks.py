@@ -133,7 +133,7 @@ def out_of_memory(side, moment):
         side.module.synchronize()
     except RuntimeError as error:
         raised = type(error).__name__
-    assert raised == ("OutOfMemoryError" if side.hardware == "cuda" else "RuntimeError"), raised
+    assert raised == ("RuntimeError" if side.type == "cpu" else "OutOfMemoryError"), raised
     return trainer.results(losses + [trainer.step() for _ in range(3)])
 
 
