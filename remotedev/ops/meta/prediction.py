@@ -55,9 +55,11 @@ def predict(
         raise AskWorker(learn=learn)
     if _has_data_dependent_shape(operator, args, kwargs):
         raise AskWorker(learn=False)
-    if _may_resize(operator, args) or _writes_twice(operator, args, kwargs):
-        raise AskWorker(learn=learn)
-    if indexed_writes.is_doubtful(operator, args):
+    if (
+        _may_resize(operator, args)
+        or _writes_twice(operator, args, kwargs)
+        or indexed_writes.is_doubtful(operator, args)
+    ):
         raise AskWorker(learn=learn)
     try:
         result, is_faked = _outputs(_Call(operator, target, args, kwargs))

@@ -1,13 +1,14 @@
 """Accelerate, whose older releases have a list of device types where newer ones ask torch."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...tensors import targets
 from ...tensors.targets import TYPE
-from ..patch import around
+from ..patch import Replace, around
 from . import random_state
 
 
@@ -18,22 +19,18 @@ def default_device(original: property) -> property:
     return property(device, doc=original.__doc__)
 
 
-def _remote_state() -> Any:
-    state = importlib.import_module("accelerate").PartialState()
-    return state if state.device.type == TYPE.name else None
+def _followed_by(action: Callable[..., None], parameter: str) -> Replace:
+    """`parameter` is the function's first, which names the checkpoint's folder."""
+
+    def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        state = importlib.import_module("accelerate").PartialState()
+        if state.device.type == TYPE.name:
+            action(args[0] if args else kwargs[parameter], state.device, state.process_index)
+        return result
+
+    return around(call)
 
 
-@around
-def save_state(original: Any, output_dir: str, *args: Any, **kwargs: Any) -> Any:
-    result = original(output_dir, *args, **kwargs)
-    if state := _remote_state():
-        random_state.save(output_dir, state.device, state.process_index)
-    return result
-
-
-@around
-def load_state(original: Any, input_dir: str, *args: Any, **kwargs: Any) -> Any:
-    result = original(input_dir, *args, **kwargs)
-    if state := _remote_state():
-        random_state.load(input_dir, state.device, state.process_index)
-    return result
+save_state = _followed_by(random_state.save, "output_dir")
+load_state = _followed_by(random_state.load, "input_dir")
