@@ -293,7 +293,7 @@ child = subprocess.Popen(command, **{direction: subprocess.PIPE}, bufsize=0)
 source, sink = (0, child.stdin.fileno()) if direction == "stdin" else (child.stdout.fileno(), 1)
 passed = 0
 while data := bytearray(os.read(source, 4096)):
-    if passed <= 500_000 < passed + len(data):
+    if passed <= 2_000_000 < passed + len(data):  # Past all that measuring the link may send.
         if damage == "cut":
             break
         data[0:1] = b"" if damage == "drop" else bytes([data[0] ^ 1])
@@ -311,4 +311,4 @@ def test_a_damaged_stream_ends_the_session(direction, damage):
         with pytest.raises(
             WorkerLost, match="garbled" if damage != "cut" else "truncated|status 0"
         ):
-            torch.ones(10**6).to(RemoteDevice("damaged")).cpu()
+            torch.rand(10**6).to(RemoteDevice("damaged")).cpu()
