@@ -17,6 +17,7 @@ from .protocol.internals import private
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+enter_autocast = private("torch.amp._enter_autocast")
 from_dlpack = private("torch._C._from_dlpack")
 to_dlpack = private("torch._C._to_dlpack")
 tensor_identity = private("torch._C.TensorBase._cdata").__get__
@@ -181,6 +182,41 @@ def static_inputs() -> list[int]:
 def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """A mode as the options that it stands for. Refuses what Inductor does not know."""
     return dict(private("torch._TorchCompileInductorWrapper")(mode, options, None).config)
+
+
+def compiler_settings() -> dict[str, dict[str, Any]]:
+    """Those that the program has changed, and that are plain values."""
+    return {
+        name: {
+            key: value
+            for key, value in private(name)._get_dict(skip_default=True).items()
+            if isinstance(value, (int, float, str))
+        }
+        for name in ("torch._inductor.config", "torch._functorch.config")
+    }
+
+
+def name_of_packet(target: Any) -> str | None:
+    return getattr(target, "_qualified_op_name", None)
+
+
+def has_static_address(placeholder: Any) -> bool:
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor) is private("torch._subclasses.FakeTensor")
+
+
+def symbolic(number: Any) -> Any:
+    """Sympy's expression for a number that may vary."""
+    is_symbolic = isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return number.node.expr if is_symbolic else None if torch.is_tensor(number) else number
+
+
+def hint(size: Any) -> int:
+    """Its value in the call that was traced."""
+    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
 
 
 def work_from_future(future: Any) -> Any:

@@ -1,16 +1,26 @@
 """Writes a traced graph as the plain data that `protocol.graphs.build` reads."""
 
+import contextlib
+import pickle
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import internals
+from ..errors import RemoteError
+from ..protocol import compiling
+from ..protocol.graphs import find_target
 from ..protocol.internals import aten
+from ..protocol.names import ANY_OVERLOAD
+from ..protocol.trees import tensors_in
 from ..tensors.targets import TYPE
+from ..triton.sources import write_for_graph
 
 _CONSTANTS = (
     type(None),
+    type(...),
     bool,
     int,
     float,
@@ -20,11 +30,20 @@ _CONSTANTS = (
     torch.layout,
     torch.memory_format,
 )
-_FLEX_ATTENTION = "flex_attention", "flex_attention_backward"
+_EVERYWHERE = "torch", "_operator", "math", "builtins"
 
 
 class CannotShip(Exception):
     """The graph has a part that only the client can run. The message follows "it"."""
+
+
+def device_of(values: list[Any], results: list[Any]) -> torch.device:
+    """CPU scalars can ride along as inputs."""
+    devices = {x.device for x in tensors_in(values) if x.dim() or not x.is_cpu}
+    kinds = [device.type for device in devices]
+    if kinds != [TYPE.name] or any(x.is_cpu for x in tensors_in(results)):
+        raise CannotShip("computes on more than one device")
+    return devices.pop()
 
 
 def with_constants_as_inputs(graph: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
@@ -67,6 +86,8 @@ def as_data(module: fx.GraphModule, device: torch.device) -> list[tuple[Any, ...
             return {"node": positions[value]}
         if isinstance(value, dict):
             return {"items": plain(list(value.items()))}
+        if isinstance(value, slice):
+            return {"slice": plain([value.start, value.stop, value.step])}
         if isinstance(value, (list, tuple)):
             return (list if isinstance(value, list) else tuple)(map(plain, value))
         if isinstance(value, torch.device):
@@ -76,25 +97,44 @@ def as_data(module: fx.GraphModule, device: torch.device) -> list[tuple[Any, ...
         return value
 
     def target_of(node: fx.Node) -> Any:
+        if node.op == "call_module":
+            raise CannotShip(f"calls the module {node.target}")
         if node.op != "get_attr":
             return _name_of(node.target) if node.op == "call_function" else str(node.target)
         if not isinstance(inner := getattr(module, str(node.target)), fx.GraphModule):
             raise CannotShip("has a constant tensor inside a function")
         return as_data(inner, device)
 
-    return [
-        (node.op, target_of(node), plain(node.args), {k: plain(v) for k, v in node.kwargs.items()})
-        for node in module.graph.nodes
-    ]
+    def named(node: fx.Node) -> dict[str, Any]:
+        kwargs = {key: plain(value) for key, value in node.kwargs.items()}
+        return _with_kernel(kwargs) if "kernel_idx" in kwargs else kwargs
+
+    return [(node.op, target_of(node), plain(node.args), named(node)) for node in positions]
+
+
+def _with_kernel(launch: dict[str, Any]) -> dict[str, Any]:
+    """A launch names its Triton kernel and its constants by their numbers in this process."""
+    table = compiling.triton_table()
+    kernel = table.get_kernel(launch["kernel_idx"])
+    constants = table.get_constant_args(launch["constant_args_idx"])
+    try:
+        return launch | {
+            "kernel_idx": {"triton": ("kernel", write_for_graph(kernel))},
+            "constant_args_idx": {"triton": ("constants", write_for_graph(constants))},
+        }
+    except (RemoteError, pickle.PicklingError, AttributeError) as error:
+        raise CannotShip(f"cannot be sent: {error}") from None
 
 
 def _name_of(target: Any) -> str:
-    namespace = getattr(target, "namespace", None)
-    if namespace in ("aten", "prims") and hasattr(target, "overloadpacket"):
+    if namespace := getattr(target, "namespace", None):
         return f"{namespace}::{target.__name__}"
-    if namespace == "higher_order" and target.__name__ in _FLEX_ATTENTION:
-        return f"{namespace}::{target.__name__}"
-    module = {"_operator": "operator"}.get(target.__module__, target.__module__)
-    if module not in ("operator", "math", "torch"):
-        raise CannotShip(f"calls {target}")
-    return f"{module}::{target.__name__}"
+    if packet := internals.name_of_packet(target):
+        return f"{packet}.{ANY_OVERLOAD}"
+    name = getattr(target, "__name__", "")
+    for place in f"{getattr(target, '__module__', '')}:", "torch:", "torch:Tensor.":
+        if re.split("[.:]", place)[0] in _EVERYWHERE:
+            with contextlib.suppress(AttributeError, ImportError, ValueError):
+                if find_target(place + name) is target:
+                    return place + name
+    raise CannotShip(f"calls {target}")

@@ -3,7 +3,7 @@
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..wire.messages import HasOperator
 from . import composites
 
 _libraries: dict[str, torch.library.Library] = {}
+_modules: dict[str, list[str]] = {}  # Of the ops that have a Python body.
 _found: weakref.WeakKeyDictionary[Session, dict[str, bool]] = weakref.WeakKeyDictionary()
 
 
@@ -33,6 +34,18 @@ def _defining_modules(name: str) -> list[str]:
         packages = (modules.get(str(folder / "__init__.py")) for folder in Path(library).parents)
         guesses.append(next(filter(None, packages), None))
     return [guess for guess in dict.fromkeys(guesses) if guess and guess != "__main__"]
+
+
+def modules_defining(functions: Iterable[Any]) -> list[str]:
+    """For the custom ops among the functions that a graph calls."""
+    found = (getattr(each, "overloadpacket", each) for each in functions)
+    names = filter(None, map(internals.name_of_packet, found))
+    return [
+        module
+        for name in dict.fromkeys(names)
+        if OpName.of(name).namespace not in ("aten", "prims")
+        for module in (*_modules.get(name, ()), *_defining_modules(name))
+    ]
 
 
 def _worker_has(name: str, arguments: Any, *modules: str) -> bool:
@@ -85,13 +98,13 @@ def autocasting(name: str) -> Callable[..., Any]:
 
 def route(definition: Any) -> None:
     """For a `torch.library.custom_op`, whose one Python body may be meant for every device."""
-    name = internals.custom_op_facts(definition)[0]
+    name, module, _ = internals.custom_op_facts(definition)
+    modules = _modules[name] = [module] if module and module != "__main__" else []
     if OpName.of(name).namespace == "streams":
         return  # Dynamo's own, which look up this process's streams and events by number.
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        _, module, has_generic_body = internals.custom_op_facts(definition)
-        modules = [module] if module and module != "__main__" else []
+        has_generic_body = internals.custom_op_facts(definition)[2]
         if _worker_has(name, [args, list(kwargs.values())], *modules) or not has_generic_body:
             return generic(name)(*args, **kwargs)
         # The body's own ops stream to the worker, as they would run on a local GPU.

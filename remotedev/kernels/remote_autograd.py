@@ -39,9 +39,10 @@ class RemoteGraph:
     masks: list[int] | None
     rewritten: Sequence[Tensor] = ()  # Outputs that are arguments, changed in place.
     op: str | None = None  # The op that made it, if it is just one.
+    saved: list[Tensor] | None = None  # What its backward pass reads, if it was compiled.
 
 
-def _offloads_saved_tensors() -> bool:
+def offloads_saved_tensors() -> bool:
     hooks = internals.saved_tensor_hooks(False)
     return bool(hooks) and getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
 
@@ -51,13 +52,13 @@ class RemoteAutogradNode(torch.autograd.Function):
     def forward(ctx: Any, remote_graph: RemoteGraph, *given: Tensor) -> tuple[Tensor | None, ...]:
         # Saving the inputs makes an edit before backward an error, and saving the token lets
         # checkpointing free the graph. A hook that copies the token would lose it, though.
-        ctx.save_for_backward(remote_graph.token, *remote_graph.inputs)
-        ctx.token = remote_graph.token if _offloads_saved_tensors() else None
+        saved = remote_graph.inputs if remote_graph.saved is None else remote_graph.saved
+        ctx.save_for_backward(remote_graph.token, *saved)
+        ctx.compiled = remote_graph.saved is not None and list(map(meta_of, remote_graph.inputs))
+        ctx.token = remote_graph.token if offloads_saved_tensors() else None
         # Torch does not check what a hook has packed, and the worker leaves the check to us.
         is_offloaded = ctx.token is not None
-        unchanged = (
-            t for t in remote_graph.inputs if all(t is not r for r in remote_graph.rewritten)
-        )
+        unchanged = (t for t in saved if all(t is not r for r in remote_graph.rewritten))
         ctx.versions = [(weakref.ref(t), version_of(t)) for t in unchanged] if is_offloaded else []
         ctx.mark_dirty(*remote_graph.rewritten)
         ctx.set_materialize_grads(False)
@@ -78,7 +79,13 @@ class RemoteAutogradNode(torch.autograd.Function):
         if ctx.token is not None:
             token, ctx.token = ctx.token, ctx.token if keep else None
         given = [None if gradient is None else gradient.detach() for gradient in gradients]
-        if torch.is_grad_enabled():
+        if ctx.compiled:
+            found = _backward(
+                token, given, keep, tuple(map(packed, ctx.compiled)), None, "compiled"
+            )
+            if torch.is_grad_enabled():
+                cut_off(found, "torch.compile does not currently support double backward")
+        elif torch.is_grad_enabled():
             tracked = {i: g for i, g in enumerate(gradients) if g is not None and g.requires_grad}
             *found, token = _ask_backward(token, given, True, (), tuple(tracked), None)
             found = attach(RemoteGraph(token, [*inputs, *tracked.values()], found, None))
@@ -103,21 +110,23 @@ def attach(remote_graph: RemoteGraph) -> list[Any]:
 
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+_UNREACHABLE = (
+    "backward reached a tensor that was computed from parameters which only its worker "
+    "has. Make their module a RemoteModule, run backward inside dev.run(), or detach it."
+)
 
 
 class CutOff(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensors: list[Tensor], _: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, tensors: list[Tensor], reason: str, _: Tensor) -> tuple[Tensor, ...]:
+        ctx.reason = reason
         return tuple(tensors)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError(
-            "backward reached a tensor that was computed from parameters which only its worker "
-            "has. Make their module a RemoteModule, run backward inside dev.run(), or detach it."
-        )
+        raise RuntimeError(ctx.reason)
 
 
-def cut_off(tensors: list[Tensor]) -> None:
+def cut_off(tensors: list[Tensor], reason: str = _UNREACHABLE) -> None:
     """Make backward through these an error, as a detached tensor would lose gradients quietly."""
-    CutOff.apply(tensors, _ANCHOR)  # type: ignore[no-untyped-call]
+    CutOff.apply(tensors, reason, _ANCHOR)  # type: ignore[no-untyped-call]

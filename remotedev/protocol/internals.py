@@ -115,23 +115,10 @@ def makes_sparse_gradient(node: Any) -> bool:
     return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))
 
 
-def marked_static(tensor: torch.Tensor, dims: list[int], *, address: bool) -> torch.Tensor:
-    """An alias for which the compiler takes these dimensions, or the address, as constant."""
-    alias = tensor.detach()
-    private("torch._dynamo.mark_static")(alias, dims)
-    if address:
-        private("torch._dynamo.mark_static_address")(alias, guard=False)
-    return alias
-
-
-def flex_operators() -> Any:
-    return importlib.import_module("torch._higher_order_ops.flex_attention")
-
-
-def inductor_compile() -> Callable[..., Any]:
-    """For a graph of ATen's ops. Importing it also defines the ops that its decompositions use."""
-    private("torch._inductor.inductor_prims.fma")
-    return private("torch._inductor.compile")  # type: ignore[no-any-return]
+def higher_order_op(name: str) -> Any:
+    for module in "flex_attention", "triton_kernel_wrap", "wrap":
+        importlib.import_module(f"torch._higher_order_ops.{module}")
+    return getattr(torch.ops.higher_order, name)
 
 
 def pack_for_cudnn(weights: list[torch.Tensor], mode: str, *shape: Any) -> None:

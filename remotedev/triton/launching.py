@@ -18,7 +18,7 @@ from ..protocol.triton import Form, Tag
 from ..tensors import targets
 from ..tensors.targets import Target
 from ..wire.messages import CompileKernel, DefineKernel, ReadKernelTimes
-from .sources import Definition, Writer, definition_of, is_jit
+from .sources import Definition, Writer, by_definition, definition_of
 
 _TENSOR, _NUMBER = Tag.TENSOR.value, Tag.NUMBER.value
 _NUMBERS = frozenset({int, float, bool})
@@ -70,7 +70,7 @@ def _identify(tensors: list[Tensor], numbers: list[Any], value: Any) -> Any:
     if type(value) in _NUMBERS:
         numbers.append(value)
         return (_NUMBER,)
-    return (Tag.DEFINITION.value, definition_of(value).data) if is_jit(value) else None
+    return by_definition(value)
 
 
 def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form, list[Tensor], list[Any]]:

@@ -169,3 +169,20 @@ def definition_of(function: Any) -> Definition:
     if not (known and known.is_current()):
         known = vars(function)["_remote_definition"] = Definition(function)
     return known
+
+
+def by_definition(value: Any) -> Any:
+    return (Tag.DEFINITION.value, definition_of(value).data) if is_jit(value) else None
+
+
+def write_for_graph(value: Any) -> bytes:
+    """A kernel, its autotuner, or a dict of constant arguments."""
+    if is_jit(value):
+        value = value, None
+    elif not isinstance(value, dict):
+        # Dynamo has already pruned its configs, and worked out its heuristics.
+        tuning = {
+            name: getattr(value, name) for name in ("configs", "reset_to_zero", "restore_value")
+        }
+        value = value.fn, tuning | {"key": value.keys}
+    return Writer(by_definition).bytes_of(value)

@@ -402,6 +402,22 @@ class ChooseAttention(Request[int]):
 
 
 @dataclass
+class CompileWhole(Request[Any]):
+    """A graph as Dynamo traced it. The reply is `protocol.graphs.Effects`, or why it cannot be."""
+
+    ignores_errors = is_allowed_in_capture = True
+    handle: int
+    nodes: list[tuple[Any, ...]]
+    inputs: list[tuple[Any, ...]]  # Each a `protocol.graphs.Input`.
+    device: str
+    grad_enabled: bool
+    autocast: Any  # A dtype, if it is on.
+    options: dict[str, Any]  # Inductor's.
+    settings: dict[str, dict[str, Any]]  # What the program changed, by the module that holds it.
+    modules: list[str]  # Those that may define its custom ops.
+
+
+@dataclass
 class CompileKernel(Request[Any]):
     """For arguments of these dtypes. The reply is an attribute of the compiled kernel."""
 

@@ -25,6 +25,7 @@ from .failures import Effects, Failures
 from .kernels import functions, triton_launches
 from .kernels.captures import Capture
 from .kernels.compiled import CompiledGraph
+from .kernels.whole_graphs import WholeGraph
 from .port import Port
 from .python.calls import Calls
 from .results import run_and_describe
@@ -63,6 +64,7 @@ class Executor:
         self.handlers: dict[type[m.Message], Callable[[Any], Any]] = {
             m.Define: self._define,
             m.DefineGraph: lambda c: table.update({c.handle: CompiledGraph(c)}),
+            m.CompileWhole: _plain(lambda r: table.setdefault(r.handle, WholeGraph(r)).compile()),
             m.DefineKernel: lambda c: table.update({c.handle: triton_launches.Kernel(c)}),
             m.CompileKernel: _plain(lambda r: table[r.kernel].compile(r)),
             m.ReadKernelTimes: _plain(lambda r: table[r.kernel].read_times()),

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from remotedev import RemoteModule
-from remotedev.compiler import backend
+from remotedev.compiler import halves
 
 from .. import models
 from ..support import assert_agrees, assert_same, counting, run_script, tied_net, train
@@ -119,7 +119,7 @@ def test_dynamic_shapes_compile_once_on_the_worker(dev):
         x = torch.randn(rows, 4).to(dev)
         results = function(x), (x @ weight).sin().flatten()
         assert_same(*[(out, torch.autograd.grad(out.sum(), weight)) for out in results])
-    assert worker_compiles(dev) - before == 2  # Forward and backward.
+    assert worker_compiles(dev) - before == 1
 
 
 @pytest.mark.parametrize(
@@ -133,16 +133,18 @@ def test_dynamic_shapes_compile_once_on_the_worker(dev):
 )
 def test_modes_and_options_reach_the_workers_compiler(dev, options, setting):
     def listen():
-        def note(inductor, graph, _):
+        def note(inductor, graph, inputs):
             torch.heard, kind.__call__ = inductor.config, original
-            return graph
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
         kind = torch._TorchCompileInductorWrapper
         original, kind.__call__ = kind.__call__, note
 
     dev.run(listen)
-    assert torch.compile(lambda x: x + 1, **options)(torch.ones(1, device=dev)).item() == 2
-    assert dev.run(lambda: torch.heard)[setting] is True
+    with torch._inductor.config.patch(coordinate_descent_tuning=True):
+        assert torch.compile(lambda x: x + 1, **options)(torch.ones(1, device=dev)).item() == 2
+    heard = dev.run(lambda: torch.heard)
+    assert heard[setting] is heard["coordinate_descent_tuning"] is True
 
 
 @pytest.mark.slow
@@ -183,7 +185,7 @@ def test_inductor_writes_buffers_caches_and_optimizers_state_in_place(dev):
 
 
 def test_a_graph_that_runs_op_by_op_says_why_once(dev, monkeypatch):
-    monkeypatch.setattr(backend, "_reasons_given", set())
+    monkeypatch.setattr(halves, "_reasons_given", set())
     x = torch.ones(2, device=dev)
     with pytest.warns(UserWarning, match="op by op.*more than one device") as caught:
         results = compiled(lambda x: x.cpu() + 1, dev)(x), compiled(lambda x: x.cpu() * 2, dev)(x)

@@ -1,8 +1,11 @@
 """Triton and Inductor compile for a null GPU with their own ptxas, and their launches are seen."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.nn.attention.flex_attention import flex_attention
 
 from remotedev import RemoteDevice
@@ -46,6 +49,29 @@ def test_inductor_fuses_as_it_does_natively(gpu):
     assert launches["kernel"] == launches["kernel triton_"] == 2  # Forward's and backward's.
 
 
+def language_model_step(device, name):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 1, "vocab_size": 64}
+    config = transformers.AutoConfig.for_model(name, intermediate_size=128, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device)
+    compiled, tokens = torch.compile(model), torch.ones(8, 256, dtype=torch.long).to(device)
+    ask = getattr(device, "run", lambda function: function())
+    for _ in range(2):
+        model.zero_grad()
+        before = ask(lambda: torch.cuda.reset_peak_memory_stats() or torch.cuda.memory_allocated())
+        with recording(device) as lines:
+            compiled(tokens, labels=tokens).loss.backward()
+    names = Counter(line.split()[1] for line in lines if line.startswith(("kernel", "library")))
+    return dict(names), ask(lambda: torch.cuda.max_memory_allocated()) - before
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_language_model_takes_the_native_kernels_and_memory(gpu, name):
+    launches, memory = language_model_step(gpu, name)
+    native = there(gpu, "test_compiling:language_model_step", "cuda:0", name)
+    assert (launches, memory) == (native[0], pytest.approx(native[1], rel=0.01))
+
+
 MB = 1 << 20
 
 
@@ -83,8 +109,10 @@ def test_reduce_overhead_replays_without_copying_weights(gpu):
 def test_reduce_overhead_trains_attention_with_dropout(gpu):
     q = torch.ones(2, 2, 16, 8, device=gpu, requires_grad=True)
     attend = torch.compile(F.scaled_dot_product_attention, mode="reduce-overhead")
-    gradients = [torch.autograd.grad(attend(q, q, q, dropout_p=0.1).sum(), q) for _ in range(4)]
-    assert gradients[-1][0].cpu().shape == q.shape
+    for _ in range(4):
+        with recording(gpu) as lines:
+            (gradient,) = torch.autograd.grad(attend(q, q, q, dropout_p=0.1).sum(), q)
+    assert (gradient.cpu().shape, count(lines, "graph")) == (q.shape, 2)
 
 
 def test_flex_attention_is_fused_both_ways(gpu):

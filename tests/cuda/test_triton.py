@@ -275,6 +275,23 @@ def test_a_gpu_tunes_once_for_each_key(gpu):
     assert len(kernel.configs_timings) == 2
 
 
+def test_inductor_takes_in_a_kernel_and_its_autotuner(gpu):
+    torch.compiler.reset()
+    tuned = triton.autotune([triton.Config({}, num_warps=2)], key=[])(add)
+    x = torch.empty(100, device=gpu)
+
+    @torch.compile(fullgraph=True)
+    def both(x):
+        out = added((x + 1).sin(), x, THEN=None)
+        tuned[(2,)](out, x, x, 100)
+        return x.cos() * 2
+
+    for _ in range(2):
+        with recording(gpu) as lines:
+            both(x)
+    assert (count(lines, "kernel add"), count(lines, "kernel _Z")) == (2, 0)
+
+
 def test_a_compile_error_is_raised_by_the_launch_and_shows_the_kernels_line(gpu):
     @triton.jit
     def broken(x):

@@ -196,8 +196,7 @@ def compiling(side, compiler):
         "inductor": {},
         "reduce-overhead": {"mode": "reduce-overhead"},
     }[compiler]
-    # Inductor has random numbers of its own, which remotedev turns off.
-    trainer = Trainer(side, *transformer(dropout=0.0))
+    trainer = Trainer(side, *transformer())
     trainer.forward = torch.compile(trainer.model, fullgraph=True, **options)
     return trainer.results([trainer.step() for _ in range(STEPS)])
 

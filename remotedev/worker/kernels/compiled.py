@@ -1,4 +1,4 @@
-"""Runs the graphs that `torch.compile` sent, as they are or through Inductor."""
+"""Runs the graphs that the client split and sent, as they are or through Inductor."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...protocol import internals
+from ...protocol import compiling
 from ...protocol.graphs import build
 from ...protocol.tensors import meta_of
 from ...wire.messages import DefineGraph
@@ -24,7 +24,7 @@ class CompiledGraph:
         definition = self._definition
         if definition.inductor is None:
             return build(definition.nodes, old_kernels.replacements()).forward
-        compile_graph = internals.inductor_compile()
+        compile_graph = compiling.inductor_compile()
         graph = build(definition.nodes, old_kernels.replacements())
         # fallback_random keeps the device's one random stream.
         options = {"fallback_random": True} | definition.inductor
@@ -38,7 +38,7 @@ class CompiledGraph:
         def marked(position: int, value: Any) -> Any:
             dims, address = static_dims[position] if static_dims else [], position in in_place
             return (
-                internals.marked_static(value, dims, address=address) if dims or address else value
+                compiling.marked_static(value, dims, address=address) if dims or address else value
             )
 
         def run(*inputs: Any) -> Any:

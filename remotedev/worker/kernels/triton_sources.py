@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
+from ...protocol import compiling
 from ...protocol.triton import Source, Tag
 from .triton_math import complete_interpreter
 
@@ -88,3 +89,14 @@ def load(data: bytes) -> Any:
         return made[index]
 
     return function(0)
+
+
+def read_for_graph(kind: str, data: bytes) -> int:
+    """Its number in the table where `torch.compile` keeps kernels and their constant arguments."""
+    value, table = Reader(data, {}).load(), compiling.triton_table()
+    if kind == "constants":
+        return int(table.add_constant_args(value))
+    kernel, tuning = value
+    if tuning:
+        kernel = import_triton().autotune(**tuning)(kernel)
+    return int(table.add_kernel(kernel))
