@@ -1,0 +1,178 @@
+"""`triton.autotune`, `triton.heuristics` and `triton.testing.do_bench`."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .kernels import KernelInterface
+
+_LAUNCH_OPTIONS = "num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override"
+
+
+class Config:
+    def __init__(
+        self,
+        kwargs: dict[str, Any],
+        num_warps: int = 4,
+        num_stages: int = 3,
+        num_ctas: int = 1,
+        maxnreg: int | None = None,
+        pre_hook: Any = None,
+        ir_override: str | None = None,
+    ) -> None:
+        self.kwargs, self.pre_hook, self.ir_override = kwargs, pre_hook, ir_override
+        self.num_warps, self.num_stages, self.num_ctas = num_warps, num_stages, num_ctas
+        self.maxnreg = maxnreg
+
+    def all_kwargs(self) -> dict[str, Any]:
+        return self.kwargs | {k: v for k in _LAUNCH_OPTIONS if (v := getattr(self, k)) is not None}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.all_kwargs().items()))
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
+
+
+class Autotuner(KernelInterface):
+    do_bench: Any  # `tuning.bench` supplies it, unless the program did.
+
+    def __init__(
+        self,
+        fn: Any,
+        configs: Sequence[Config],
+        key: Sequence[str],
+        prune_configs_by: dict[str, Any] | None = None,
+        reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Any = None,
+        post_hook: Any = None,
+        do_bench: Any = None,
+        **_: Any,
+    ) -> None:
+        self.fn, self.arg_names, self.keys = fn, fn.arg_names, key
+        self.configs = list(configs) or [Config({})]
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.pre_hook, self.post_hook = pre_hook or self._reset, post_hook or self._restore
+        self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
+        pruning = prune_configs_by or {}
+        self.early_config_prune = pruning.get("early_config_prune")
+        self.perf_model, self.configs_top_k = pruning.get("perf_model"), pruning.get("top_k", 1.0)
+        self.do_bench = self._do_bench = do_bench
+        self.cache: dict[Any, Config] = {}
+
+    def _reset(self, named: dict[str, Any], reset_only: bool = False) -> None:
+        for name in self.reset_to_zero:
+            if named[name] is not None:
+                named[name].zero_()
+        kept = () if reset_only else self.restore_value
+        self._copies = {name: named[name].clone() for name in kept if named[name] is not None}
+
+    def _restore(self, named: dict[str, Any], exception: Exception | None) -> None:
+        while self._copies:
+            name, copy = self._copies.popitem()
+            named[name].copy_(copy)
+
+    def _bench(self, *args: Any, config: Config, **kwargs: Any) -> Any:
+        named = self.nargs | kwargs | config.all_kwargs()
+
+        def launch() -> None:
+            if config.pre_hook:
+                config.pre_hook(named)
+            self.pre_hook(named)
+            self.fn.run(*args, **kwargs, **config.all_kwargs())
+            self.post_hook(named, exception=None)
+
+        self._copies = {}
+        return self.do_bench(launch, quantiles=(0.5, 0.2, 0.8))
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        configs, count = self.configs, self.configs_top_k
+        if self.early_config_prune:
+            configs = self.early_config_prune(configs, self.nargs, **kwargs)
+        if not self.perf_model:
+            return configs
+        count = int(len(self.configs) * count) if isinstance(count, float) else count
+        estimate = partial(self.perf_model, **self.nargs, **kwargs)
+        return sorted(configs, key=lambda config: estimate(**config.all_kwargs()))[:count]
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        named = self.nargs | kwargs
+        dtypes = (str(x.dtype) for x in named.values() if hasattr(x, "dtype"))
+        key = *(named[name] for name in self.keys if name in named), *dtypes
+        if len(self.configs) > 1 and key not in self.cache:
+            configs = self.prune_configs(kwargs)
+            times = self.configs_timings = {c: self._bench(*args, config=c, **kwargs) for c in configs}
+            self.cache[key] = min(configs, key=times.__getitem__)
+            self.pre_hook(named | self.cache[key].all_kwargs(), reset_only=True)
+        config = self.best_config = self.cache.get(key, self.configs[0])
+        self.nargs = {}
+        if config.pre_hook:
+            config.pre_hook(named | config.all_kwargs())
+        return self.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return [self.fn.warmup(*args, **kwargs, **each.all_kwargs()) for each in self.configs]
+
+
+class Heuristics(KernelInterface):
+    def __init__(self, fn: Any, values: dict[str, Callable[[dict[str, Any]], Any]]) -> None:
+        self.fn, self.arg_names, self.values = fn, fn.arg_names, values
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        for name, choose in self.values.items():
+            kwargs[name] = choose(dict(zip(self.arg_names, args, strict=False)) | kwargs)
+        return self.fn.run(*args, **kwargs)
+
+
+def autotune(
+    configs: Sequence[Config],
+    key: Sequence[str],
+    prune_configs_by: dict[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    **more: Any,
+) -> Callable[[Any], Autotuner]:
+    return lambda fn: Autotuner(
+        fn, configs, key, prune_configs_by, reset_to_zero, restore_value, **more
+    )
+
+
+def heuristics(values: dict[str, Any]) -> Callable[[Any], Heuristics]:
+    return partial(Heuristics, values=values)
+
+
+def do_bench(
+    fn: Callable[[], Any],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Sequence[torch.Tensor] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> Any:
+    """Milliseconds on the device, for about `rep` of them in all."""
+
+    def timed(count: int) -> list[float]:
+        pairs = [[torch.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        for start, end in pairs:
+            for tensor in grad_to_none or ():
+                tensor.grad = None
+            start.record()
+            fn()
+            end.record()
+        torch.accelerator.synchronize()
+        return [start.elapsed_time(end) for start, end in pairs]
+
+    times = sorted(timed(max(1, min(100, int(rep / max(min(timed(3)), 1e-3))))))
+    if quantiles:
+        found = [times[min(int(each * len(times)), len(times) - 1)] for each in quantiles]
+        return found if len(found) > 1 else found[0]
+    summaries: Any = {"min": min, "max": max, "all": list, **vars(statistics)}
+    return summaries[return_mode](times)
