@@ -1,9 +1,10 @@
-"""The command line: `remotedev run`, `remotedev doctor` and `remotedev worker`."""
+"""The command line: `remotedev run`, `doctor`, `cache` and `worker`."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from . import launching
 from .errors import RemoteError
@@ -35,21 +36,37 @@ def _connecting_flags() -> argparse.ArgumentParser:
     return flags
 
 
-def _run(given: argparse.Namespace) -> None:
-    specs, rest = given.specs, given.arguments
-    if rest and rest[0].startswith("--") and rest[0] != "--version":  # Flags may follow SPECS too.
-        flags = _connecting_flags()
-        flags.add_argument("arguments", nargs=argparse.REMAINDER)
-        cut = next((i for i, word in enumerate(rest) if word[:1] == "-" != word[1:2]), len(rest))
-        rest = [*vars(flags.parse_args(rest[:cut], given)).get("arguments", []), *rest[cut:]]
-    options = {k: v for k, v in vars(given).items() if k not in ("command", "specs", "arguments")}
+def _running_flags() -> argparse.ArgumentParser:
+    flags = _connecting_flags()
+    flags.add_argument(
+        "--data",
+        action="append",
+        metavar="FOLDER[=THERE]",
+        help="mirror a folder, and run the loaders that read it on the worker; may be repeated",
+    )
+    return flags
+
+
+def _connecting_options(given: argparse.Namespace, *others: str) -> dict[str, Any]:
+    options = {k: v for k, v in vars(given).items() if k not in ("command", *others)}
     if words := options.pop("ssh_option", None):
         options["ssh_options"] = [part for word in words for part in ("-o", word)]
     if words := options.pop("env", None):
         if not all("=" in word for word in words):
             raise ValueError("--env takes NAME=VALUE")
         options["env"] = dict(word.split("=", 1) for word in words)
-    launching.become_python([specs], options, rest)
+    return options
+
+
+def _run(given: argparse.Namespace) -> None:
+    specs, rest = given.specs, given.arguments
+    if rest and rest[0].startswith("--") and rest[0] != "--version":  # Flags may follow SPECS too.
+        flags = _running_flags()
+        flags.add_argument("arguments", nargs=argparse.REMAINDER)
+        cut = next((i for i, word in enumerate(rest) if word[:1] == "-" != word[1:2]), len(rest))
+        rest = [*vars(flags.parse_args(rest[:cut], given)).get("arguments", []), *rest[cut:]]
+    options = _connecting_options(given, "specs", "arguments", "data")
+    launching.become_python([specs], options, getattr(given, "data", []), rest)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        parents=[_connecting_flags()],
+        parents=[_running_flags()],
         allow_abbrev=False,
         help='run Python with remote devices as "cuda"',
     )
@@ -86,6 +103,15 @@ def _parser() -> argparse.ArgumentParser:
         help="an ssh:// URL, a host, or a launcher after --; by default a spawned worker",
     )
 
+    cache = commands.add_parser(
+        "cache",
+        parents=[_connecting_flags()],
+        allow_abbrev=False,
+        help="show what remotedev stores on a machine",
+    )
+    cache.add_argument("--clear", action="store_true", help="delete what no worker is using")
+    cache.add_argument("target", nargs="+", help="an ssh:// URL, a host, or a launcher after --")
+
     serve = commands.add_parser("worker", help="join a torch.distributed.rpc world and serve it")
     serve.add_argument("--name", help="default: worker<RANK>")
     serve.add_argument("--rank", type=int, default=os.environ.get("RANK"), help="default: $RANK")
@@ -107,11 +133,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             doctor.examine(
                 options.target, options.python, options.timeout, options.ssh_option, options.verify
             )
+        elif options.command == "cache":
+            from .proxies.data import stored
+
+            connecting = _connecting_options(options, "target", "clear")
+            stored.report(options.target, connecting, options.clear)
         else:
             from .links.rpc import peer
 
             peer.serve(options.name, options.rank, options.world_size, options.master)
-    except (RemoteError, ValueError) as error:
+    except (RemoteError, ValueError, OSError) as error:
         print(
             f"remotedev {options.command} failed: {type(error).__name__}: {error}", file=sys.stderr
         )

@@ -1,12 +1,16 @@
 """`RemoteDevice`: a device of another process, accepted wherever torch takes a device."""
 
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
+from torch.utils.data import DataLoader
 
 from .connecting.devices import postponed_index, target_of
 from .proxies import calls
+from .proxies.data.folders import folders_of
+from .proxies.data.loaders import RemoteLoader
 from .proxies.iterating import RemoteIterable
 from .proxies.modules import PROXIES
 from .tensors import targets
@@ -54,8 +58,27 @@ class RemoteDevice(str):
             PROXIES, targets.resolve(self.index), factory, args, kwargs, keep_result=True
         )
 
-    def iterate(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> RemoteIterable:
-        """Build an iterable on the worker, and get its items, with their tensors on this device."""
+    def push(self, folder: "str | os.PathLike[str]") -> str:
+        """Mirror a folder on the worker's machine, sending what changed. Returns its path there."""
+        return folders_of(targets.resolve(self.index).session).push(folder)
+
+    @overload
+    def iterate(self, loader: DataLoader[Any], /) -> RemoteLoader: ...
+
+    @overload
+    def iterate(
+        self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> RemoteIterable: ...
+
+    def iterate(self, factory: Any, /, *args: Any, **kwargs: Any) -> RemoteIterable | RemoteLoader:
+        """Run a `DataLoader` on the worker, or an iterable that `factory` builds there.
+
+        The tensors of its items are on this device.
+        """
+        if isinstance(factory, DataLoader):
+            if args or kwargs:
+                raise TypeError("iterate takes no other arguments with a finished DataLoader")
+            return RemoteLoader(self.index, factory)
         return RemoteIterable(targets.resolve(self.index), factory, args, kwargs)
 
     @property  # type: ignore[misc]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 CUDA_PLAN = "REMOTEDEV_CUDA"  # If it is empty, the process and its children are left alone.
+DATA_PLAN = "data"  # The key, in that plan, of the folders that `--data` named.
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_startup")
 
 
@@ -52,11 +53,33 @@ def _isolating_flag(arguments: list[str]) -> str | None:
     return None
 
 
-def become_python(specs: list[str], options: dict[str, Any], arguments: list[str]) -> None:
+def data_folders(texts: list[str]) -> dict[str, str | None]:
+    """For each FOLDER[=THERE], the folder's real path, and the copy if it names one."""
+    found: dict[str, str | None] = {}
+    for text in texts:
+        # Either path may have a "=" in it, so the cut goes after a folder that exists.
+        cuts = [len(text), *(match.start() for match in re.finditer("=", text))]
+        cut = next((c for c in cuts if os.path.isdir(os.path.expanduser(text[:c]))), None)
+        if cut is None or text[cut:] == "=":
+            raise ValueError(
+                f"--data takes FOLDER or FOLDER=THERE, with a folder here, not {text!r}"
+            )
+        folder = os.path.realpath(os.path.expanduser(text[:cut]))
+        if any(os.path.commonpath([folder, other]) in (folder, other) for other in found):
+            raise ValueError(
+                f"--data {text!r} overlaps an earlier one. Name only the outer folder."
+            )
+        found[folder] = text[cut + 1 :] or None
+    return found
+
+
+def become_python(
+    specs: list[str], options: dict[str, Any], data: list[str], arguments: list[str]
+) -> None:
     """The script runs in a real `python`, so that nothing about its start or its end differs."""
     if flag := _isolating_flag(arguments):
         raise ValueError(f"with {flag}, Python would start without remotedev. Leave it out.")
-    export_plan({"specs": specs, "options": options})
+    export_plan({"specs": specs, "options": options, DATA_PLAN: data_folders(data)})
     if sys.platform == "darwin":  # The script may fork, and this counts only at a process's start.
         os.environ.setdefault("OBJC_DISABLE_INITIALIZE_FORK_SAFETY", "YES")
     os.execv(sys.executable, [sys.executable, *arguments])

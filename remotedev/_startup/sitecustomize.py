@@ -23,7 +23,12 @@ _this = sys.modules[__name__]
 
 
 def _take_devices() -> None:
+    plan = json.loads(os.environ["REMOTEDEV_CUDA"])
     importlib.import_module("remotedev.connecting.cuda_devices").follow_plan()
+    if folders := plan.get("data"):
+        importlib.import_module("remotedev.proxies.data.table").follow_plan(
+            folders, "specs" in plan
+        )
 
 
 def _take_devices_or_say_so() -> None:

@@ -11,6 +11,7 @@ from .. import launching
 from ..cuda_mode import environment
 from ..cuda_mode import module as cuda_module
 from ..errors import ConnectError, RemoteError
+from ..launching import DATA_PLAN
 from ..links.rpc import link as rpc
 from ..registration import check_room, register
 from ..session.session import Session
@@ -70,20 +71,21 @@ def as_cuda(*specs: str) -> None:
     A spec with no device means all of its machine's GPUs. A new plain name is spawned here.
     """
     if not (children.is_rerunning_script() and isinstance(targets.cuda_map, _CudaDevices)):
-        _map_devices(list(specs), {})
+        _map_devices(list(specs), {}, {"forks": False})
 
 
 def follow_plan() -> None:
     """In a Python that `remotedev run` started, or a child of one."""
     plan = launching.inherited()
     if "specs" in plan:
-        _map_devices(plan["specs"], plan["options"], forks=True)
+        _map_devices(plan["specs"], plan["options"], {"forks": True, DATA_PLAN: plan[DATA_PLAN]})
     elif not isinstance(targets.cuda_map, _CudaDevices):
         _install(plan)
         environment.keep_plan()
 
 
-def _map_devices(texts: list[str], options: dict[str, Any], *, forks: bool = False) -> None:
+def _map_devices(texts: list[str], options: dict[str, Any], habits: dict[str, Any]) -> None:
+    """`habits` go into the plan that children inherit."""
     if not texts or not all(isinstance(text, str) for text in texts):
         raise TypeError('as_cuda takes one or more specs, such as as_cuda("ssh://gpubox")')
     parsed = [specs.parse(each) for text in texts for each in specs.split(text)]
@@ -113,7 +115,7 @@ def _map_devices(texts: list[str], options: dict[str, Any], *, forks: bool = Fal
             )
         return
     started = {each.name: vars(workers.options_of(each.name)) for each in sessions}
-    plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda, "forks": forks}
+    plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda} | habits
     _install(plan)
     launching.export_plan(plan)
     environment.keep_plan()

@@ -13,7 +13,7 @@ from . import calls
 from .modules import PROXIES
 from .pickling import Packer
 
-_MOST_AHEAD = 16
+MOST_AHEAD = 16
 _MOST_BYTES_AHEAD = 256 << 20
 
 
@@ -29,7 +29,8 @@ class RemoteIterable:
     def __init__(self, target: Target, factory: Any, args: Any, kwargs: Any) -> None:
         if not callable(factory):
             raise TypeError(
-                f"iterate takes a function or class that builds the iterable, not {factory!r:.80}"
+                "iterate takes a function or class that builds the iterable, or a DataLoader, "
+                f"not {factory!r:.80}"
             )
         self._target = target
         packer = _packer(target)
@@ -40,7 +41,7 @@ class RemoteIterable:
         kinds = {each[0] for i, each in enumerate(packer.attachments) if i not in packer.originals}
         is_separate = kinds <= {"code", "device"}
         self._reads_ahead = prefetches or (is_separate and (self._is_iterator or restarts))
-        self._begun: _Pass | None = None
+        self._begun: Pass | None = None
 
     def __len__(self) -> int:
         return len(self._source)
@@ -54,35 +55,42 @@ class RemoteIterable:
             self._begun = None
         return items
 
-    def _current(self) -> "_Pass":
+    def _current(self) -> "Pass":
         if self._begun is None:
-            self._begun = _Pass(self._target, self._source.begin(), self._reads_ahead)
+            self._begun = Pass(self._target, self._source.begin(), self._reads_ahead)
         return self._begun
 
 
-class _Pass:
+class Pass:
     """Not a generator, which an error or Ctrl-C would end."""
 
     def __init__(self, target: Target, cursor: Any, reads_ahead: bool) -> None:
         self._target, self._cursor = target, cursor
         self._due: deque[calls.Started] = deque()
         self._ready: list[Any] = []
-        self._most = _MOST_AHEAD if reads_ahead else 1
+        self.received = 0  # Errors count too.
+        self._most = MOST_AHEAD if reads_ahead else 1
         self._ahead = min(2, self._most)  # It grows, so the first step waits for few loads.
 
-    def __iter__(self) -> "_Pass":
+    def __iter__(self) -> "Pass":
         return self
 
     def __next__(self) -> Any:
         session = self._target.session
         while not self._ready:
-            while len(self._due) < self._ahead:
-                uninterrupted(self._ask)
+            self._fill()
             ticket = self._due[0].ticket
             session.succeeds(ticket, counted=not session.has_replied(ticket))
             if not uninterrupted(self._receive):
                 raise StopIteration
         return self._ready.pop()
+
+    def _fill(self) -> None:
+        while len(self._due) < self._ahead and self._may_ask():
+            uninterrupted(self._ask)
+
+    def _may_ask(self) -> bool:
+        return True
 
     def _ask(self) -> None:
         packer, arguments = _packer(self._target), (self._cursor, "advance", self._target.local)
@@ -94,6 +102,7 @@ class _Pass:
         error = started.ticket.error
         if error and error["classes"][0] == ["builtins", "KeyboardInterrupt"]:
             return True  # The program has had that Ctrl-C already.
+        self.received += 1
         self._ready = calls.finish(started, counted=False)
         nbytes = sum(x.numel() * x.itemsize for x in tensors_in(tree_leaves(self._ready)))
         room = max(2, _MOST_BYTES_AHEAD // max(nbytes, 1))

@@ -61,7 +61,7 @@ class Cursor:
             except StopIteration:
                 return []
         try:
-            items = [tree_map(partial(_placed, device), item) for item in self._taken]
+            items = [tree_map(partial(placed, device), item) for item in self._taken]
         except Exception:
             self._taken.clear()
             raise
@@ -69,13 +69,16 @@ class Cursor:
         return items
 
 
-def _placed(device: torch.device, value: Any) -> Any:
+def placed(device: torch.device, value: Any, is_fresh: bool = False) -> Any:
+    """`is_fresh` says that nothing will write to `value` again."""
     if isinstance(value, Mapping) and type(value) not in pytree_nodes:  # A tokenizer's batch.
-        return tree_map(partial(_placed, device), dict(value))
+        return tree_map(partial(placed, device), dict(value))
     if not isinstance(value, torch.Tensor):
         return value
     if has_parts(value) or not value.is_cpu:
         return value.detach().to(device, copy=True)
+    if is_fresh and device.type == "cuda" and value.is_pinned():
+        return value.detach().to(device, non_blocking=True)
     # Always a copy: the iterable may reuse its buffer, while we run ahead.
     copy = torch.empty_like(value, device=device)
     copy_from_host(copy, value.detach())

@@ -1,0 +1,71 @@
+"""Rebuilds a batch that `worker/data/batches.py` described. No constructor of a class runs."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...session import reports
+
+_CONTAINERS = torch.Tensor, tuple, list, Mapping, SimpleNamespace
+
+
+def rebuild(node: list[Any]) -> Any:
+    match node:
+        case "plain", value:
+            return value
+        case "list", *items:
+            return list(map(rebuild, items))
+        case "tuple", *items:
+            return tuple(map(rebuild, items))
+        case "dict", *items:
+            return dict(map(rebuild, items))
+        case "path", text:
+            return Path(rebuild(text))
+        case "strings", strings:
+            import numpy
+
+            return numpy.array(rebuild(strings), dtype=str)[()]
+    _, (module, name), content, state = node
+    kind = reports.known_class(module, name)
+    try:
+        if not (kind and _holds_only_data(kind, module, name)):
+            raise TypeError
+        made = _empty(kind, rebuild(content))
+    except TypeError:
+        raise TypeError(
+            f"a batch holds a {module}.{name}, which cannot come back from a worker. Have the "
+            "collate function turn it into tensors or plain data."
+        ) from None
+    for attribute, value in rebuild(state).items():
+        object.__setattr__(made, attribute, value)
+    return made
+
+
+def _holds_only_data(kind: type, module: str, name: str) -> bool:
+    """Otherwise a worker could have the client act, by choosing an object's class and state."""
+    is_own = (module, name) in reports.classes_sent
+    is_container = issubclass(kind, _CONTAINERS) or dataclasses.is_dataclass(kind)
+    return (is_own or is_container) and not hasattr(kind, "__del__")
+
+
+def _empty(kind: Any, content: Any) -> Any:
+    """It has no attributes yet. Raises TypeError if compiled code holds a part of its state."""
+    if issubclass(kind, torch.Tensor):
+        return content.as_subclass(kind)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, content)
+    base: Any = next(
+        b for b in (OrderedDict, dict, list, SimpleNamespace, object) if issubclass(kind, b)
+    )
+    made = base.__new__(kind)
+    if base is list:
+        list.extend(made, content)
+    elif content:
+        for key, value in content.items():
+            base.__setitem__(made, key, value)
+    return made

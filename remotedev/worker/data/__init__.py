@@ -1,0 +1,1 @@
+"""Data beside the GPU: mirrored folders, and the loaders that read them."""
