@@ -75,6 +75,7 @@ test-fallback: $(VENV)/.ready
 # A CUDA build of torch on GPUs that compute nothing, and other libraries. It needs Linux and g++, and no GPU.
 test-cuda: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda tests/libraries $(ARGS)
+	$(CUDA_VENV)/bin/python -m pytest --no-triton tests/cuda/test_triton.py $(ARGS)
 
 # The torch that a new user gets.
 test-newest: $(NEWEST_VENV)/.ready

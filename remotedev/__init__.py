@@ -9,8 +9,8 @@ from . import _platform  # noqa: F401
 from .errors import ConnectError, RemoteError, WorkerLost
 
 if TYPE_CHECKING:
-    from .connecting.cuda_devices import as_cuda
     from .connecting.workers import Worker, connect, spawn
+    from .cuda import as_cuda
     from .device import RemoteDevice
     from .parallel.data_parallel import DataParallel
     from .proxies.modules import RemoteModule
@@ -26,7 +26,7 @@ _HOMES = {
     "RemoteModule": "proxies.modules",
     "RemoteObject": "proxies.objects",
     "Worker": "connecting.workers",
-    "as_cuda": "connecting.cuda_devices",
+    "as_cuda": "cuda",
     "connect": "connecting.workers",
     "fetch": "transfer.fetching",
     "from_rref": "proxies.rrefs",

@@ -44,6 +44,12 @@ def _running_flags() -> argparse.ArgumentParser:
         metavar="FOLDER[=THERE]",
         help="mirror a folder, and run the loaders that read it on the worker; may be repeated",
     )
+    flags.add_argument(
+        "--from-worker",
+        action="append",
+        metavar="PACKAGE",
+        help="run a package's Python from the worker's environment here; may be repeated",
+    )
     return flags
 
 
@@ -65,8 +71,12 @@ def _run(given: argparse.Namespace) -> None:
         flags.add_argument("arguments", nargs=argparse.REMAINDER)
         cut = next((i for i, word in enumerate(rest) if word[:1] == "-" != word[1:2]), len(rest))
         rest = [*vars(flags.parse_args(rest[:cut], given)).get("arguments", []), *rest[cut:]]
-    options = _connecting_options(given, "specs", "arguments", "data")
-    launching.become_python([specs], options, getattr(given, "data", []), rest)
+    options = _connecting_options(given, "specs", "arguments", "data", "from_worker")
+    wishes = {
+        launching.DATA_PLAN: launching.data_folders(getattr(given, "data", [])),
+        launching.FROM_WORKER: getattr(given, "from_worker", []),
+    }
+    launching.become_python([specs], options, wishes, rest)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -24,7 +24,6 @@ tensor_identity = private("torch._C.TensorBase._cdata").__get__
 NativeGenerator = private("torch._C.Generator")
 increment_versions = private("torch._C._increment_version")
 backward_pass = private("torch._C._current_graph_task_id")
-describe_op = private("torch._C._dispatch_dump")
 tracing_state = private("torch._C._get_tracing_state")
 is_view = private("torch.Tensor._is_view")
 is_excluded = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
@@ -32,7 +31,6 @@ allow_jit_fusion_on_gpus = private("torch._C._jit_override_can_fuse_on_gpu")
 has_cuda = private("torch._C._has_cuda")
 torch_commit = private("torch.version.git_version")
 generator_identity = private("torch._C.Generator._cdata").__get__
-all_op_names = private("torch._C._dispatch_get_all_op_names")
 has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
 ops_with_kernel = private("torch._C._dispatch_get_registrations_for_dispatch_key")
 find_schema = private("torch._C._get_schema")
@@ -194,6 +192,13 @@ def compiler_settings() -> dict[str, dict[str, Any]]:
         }
         for name in ("torch._inductor.config", "torch._functorch.config")
     }
+
+
+def triton_variable(builder: Any, kernel: Any) -> Any:
+    """What Dynamo traces a Triton kernel as."""
+    builder.install_guards(private("torch._dynamo.guards.GuardBuilder").ID_MATCH)
+    kind = private("torch._dynamo.variables.functions.TritonKernelVariable")
+    return kind(kernel, None, None, source=builder.source)
 
 
 def name_of_packet(target: Any) -> str | None:

@@ -9,6 +9,9 @@ from typing import Any
 
 CUDA_PLAN = "REMOTEDEV_CUDA"  # If it is empty, the process and its children are left alone.
 DATA_PLAN = "data"  # The key, in that plan, of the folders that `--data` named.
+FROM_WORKER = "from_worker"  # The packages that the script is to fetch.
+BORROWED = "borrowed"  # The folders that hold them.
+BORROWED_FOLDER = "worker-packages"  # By this name, `dev.run` takes them as installed.
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_startup")
 
 
@@ -74,12 +77,12 @@ def data_folders(texts: list[str]) -> dict[str, str | None]:
 
 
 def become_python(
-    specs: list[str], options: dict[str, Any], data: list[str], arguments: list[str]
+    specs: list[str], options: dict[str, Any], wishes: dict[str, Any], arguments: list[str]
 ) -> None:
     """The script runs in a real `python`, so that nothing about its start or its end differs."""
     if flag := _isolating_flag(arguments):
         raise ValueError(f"with {flag}, Python would start without remotedev. Leave it out.")
-    export_plan({"specs": specs, "options": options, DATA_PLAN: data_folders(data)})
+    export_plan({"specs": specs, "options": options} | wishes)
     if sys.platform == "darwin":  # The script may fork, and this counts only at a process's start.
         os.environ.setdefault("OBJC_DISABLE_INITIALIZE_FORK_SAFETY", "YES")
     os.execv(sys.executable, [sys.executable, *arguments])

@@ -19,7 +19,7 @@ from .native.base import TYPE
 from .native.choice import compiled, core, require_compiled_core
 from .ops import dispatch, redirects, settings, tables
 from .patches import patch, table
-from .protocol.internals import torch_version_problem
+from .protocol.internals import all_op_names, torch_version_problem
 from .protocol.names import OpName
 from .recovery import partial_writes
 from .runtime import device_module, services
@@ -150,7 +150,7 @@ def _runs_on_client(name: str, implicit: set[str], on_cpu: set[str]) -> bool:
 
 
 def _register_dense() -> None:
-    names = [name[6:] for name in internals.all_op_names() if name.startswith("aten::")]
+    names = [name[6:] for name in all_op_names() if name.startswith("aten::")]
     special: dict[str, Callable[..., Any]] = {
         "copy_": copies.copy_,
         "_to_copy": copies.to_copy,

@@ -15,7 +15,7 @@ from remotedev import RemoteDevice
 from remotedev.native.choice import core
 
 from . import servers
-from .support import ROOT, rpc_environment, running
+from .support import ROOT, rpc_environment, running, uninstall_triton
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", YOLO_OFFLINE="true")
 os.environ["YOLO_CONFIG_DIR"] = str(ROOT / "build")
@@ -31,7 +31,14 @@ def pytest_addoption(parser):
     parser.addoption("--samples", type=int, help="how many samples of each case to compare")
     parser.addoption("--worker-python", help="another interpreter for the `dev` fixture's worker")
     parser.addoption("--as-cuda", action="store_true", help="run in CUDA mode")
+    parser.addoption("--no-triton", action="store_true", help="run as a client that has no Triton")
     parser.addoption("--list-files-in", help="append each file in which a test passed to this one")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--no-triton"):
+        uninstall_triton()
+        remotedev.spawn("interpreter", threads=1, env={"TRITON_INTERPRET": "1"})
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import psutil
@@ -132,3 +133,21 @@ def train(model, device, steps=5, forward=None):
         optimizer.step()
         losses.append(loss.detach())
     return host([losses, dict(model.state_dict())])
+
+
+def uninstall_triton():
+    """For this process alone, which is then like a Mac."""
+
+    class Finder(PathFinder):
+        @classmethod
+        def find_spec(cls, name, *rest):
+            return None if name.partition(".")[0] == "triton" else super().find_spec(name, *rest)
+
+        @staticmethod
+        def find_distributions(*context):
+            return (
+                each for each in PathFinder.find_distributions(*context) if each.name != "triton"
+            )
+
+    assert "triton" not in sys.modules
+    sys.meta_path[sys.meta_path.index(PathFinder)] = Finder

@@ -23,12 +23,7 @@ _this = sys.modules[__name__]
 
 
 def _take_devices() -> None:
-    plan = json.loads(os.environ["REMOTEDEV_CUDA"])
-    importlib.import_module("remotedev.connecting.cuda_devices").follow_plan()
-    if folders := plan.get("data"):
-        importlib.import_module("remotedev.proxies.data.table").follow_plan(
-            folders, "specs" in plan
-        )
+    importlib.import_module("remotedev.cuda").follow_plan()
 
 
 def _take_devices_or_say_so() -> None:
@@ -72,6 +67,8 @@ def start() -> None:
     is_same_python = is_script or plan["prefix"] == os.path.realpath(sys.prefix)
     if is_same_python and not importlib.util.find_spec("remotedev"):
         sys.path.append(os.path.dirname(os.path.dirname(_FOLDER)))
+    if is_same_python:
+        sys.path[:0] = plan.get("borrowed", [])
     if is_script:
         _start_script()
     elif "torch" in sys.modules:

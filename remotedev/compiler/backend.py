@@ -32,7 +32,6 @@ def backend(
         try:
             return Whole(graph, inputs, inductor)
         except CannotShip as reason:
-            print("REFUSED", reason)
             refusal += f" and {reason}"
     if any(target.startswith("triton_kernel_wrapper") for target in targets):
         return halves.op_by_op(graph.forward, refusal)

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..links.rpc import link as rpc
 from ..registration import check_room, register
 from ..session.session import Session
 from ..tensors import targets
+from ..triton import presence
 from ..wire.messages import SetVariables
 from . import children, specs, workers
 from .devices import require_device, target_on
@@ -65,11 +67,7 @@ def _visible_indices(count: int) -> list[int]:
     return indices
 
 
-def as_cuda(*specs: str) -> None:
-    """For the rest of this process and in its children, "cuda" means these devices.
-
-    A spec with no device means all of its machine's GPUs. A new plain name is spawned here.
-    """
+def use(specs: Sequence[str]) -> None:
     if not (children.is_rerunning_script() and isinstance(targets.cuda_map, _CudaDevices)):
         _map_devices(list(specs), {}, {"forks": False})
 
@@ -116,6 +114,7 @@ def _map_devices(texts: list[str], options: dict[str, Any], habits: dict[str, An
         return
     started = {each.name: vars(workers.options_of(each.name)) for each in sessions}
     plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda} | habits
+    plan["triton"] = next((each.facts.triton for each in sessions if each.facts.triton), "")
     _install(plan)
     launching.export_plan(plan)
     environment.keep_plan()
@@ -149,5 +148,6 @@ def _install(plan: dict[str, Any]) -> None:
     targets.cuda_map = _CudaDevices(plan)
     targets.announce_devices()
     cuda_module.version = plan["cuda"] or None
+    presence.offer(plan["triton"], workers.open_sessions) if plan["triton"] else presence.hide()
     if plan["forks"]:
         children.fork_by_default()

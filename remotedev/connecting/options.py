@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..launching import BORROWED_FOLDER
 from ..links import bootstrap, dialling, ssh
 from ..links.base import Link
 from ..links.process import ProcessLink
@@ -82,7 +83,9 @@ class WorkerOptions:
 
     def link(self) -> Link:
         if self.target is None:
-            path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+            given = filter(None, self.env.get("PYTHONPATH", "").split(os.pathsep))
+            ours = (x for x in sys.path if isinstance(x, str) and BORROWED_FOLDER not in x)
+            path = list(map(os.path.abspath, (*given, *ours)))
             command = [sys.executable, *bootstrap.PYTHON_ARGUMENTS]
             variables = dialling.inherited_variables() | self.env
             return ProcessLink(command, "spawned", path=path, environment=variables)

@@ -18,6 +18,7 @@ from ..registration import register
 from ..session.session import Session
 from ..tensors import targets
 from ..transfer.pending_chunks import PendingChunks
+from ..triton import presence
 from . import children, notebooks, specs
 from .options import TIMEOUT, WorkerOptions
 
@@ -165,6 +166,7 @@ def start(name: str, options: WorkerOptions) -> Worker:
         if folder := options.cache:
             session.pending_chunks = PendingChunks(session, "" if folder is True else folder)
         _warn_of_versions(session)
+        presence.offer(session.facts.triton, open_sessions)
         _take_over_devices(session)
         notebooks.watch(open_sessions)
         _workers[name] = worker = Worker(session, options)

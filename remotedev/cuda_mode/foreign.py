@@ -1,16 +1,13 @@
 """Keeps handles away from code on this machine that would take them for CUDA's pointers.
 
-A library's ops go to the worker. Its compiled functions are refused.
+A library's ops go to the worker. So do its compiled functions, through `extensions`.
 """
 
 import functools
-import inspect
 import mmap
 import os
-import sys
 import warnings
 from collections.abc import Callable
-from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +17,7 @@ from .. import internals
 from ..errors import RemoteError
 from ..kernels import composites, custom_ops
 from ..patches.patch import around
-from ..protocol.internals import tree_map
+from ..protocol.internals import all_op_names, describe_op
 from ..protocol.names import OpName, find_op
 
 _KEYS = "CUDA", "SparseCUDA", "SparseCsrCUDA", "NestedTensorCUDA", "QuantizedCUDA"
@@ -30,6 +27,7 @@ _REMEDY = "Call it inside dev.run() or a RemoteModule, where dev = RemoteDevice(
 Kernels = dict[tuple[str, str], tuple[Callable[..., Any], bool]]
 _ours: Kernels = {}
 _libraries: dict[str, torch.library.Library] = {}
+_declared: list[torch.library.Library] = []
 _seen_ops: set[str] = set()
 
 
@@ -41,10 +39,6 @@ def guard(ours: Kernels) -> None:
             if (name, key) not in _ours:
                 _claim(name, key)
     _claim_catch_alls()
-    for module in list(sys.modules.values()):
-        if type(module) is ModuleType:
-            if isinstance(getattr(vars(module).get("__spec__"), "loader", 0), ExtensionFileLoader):
-                _guard_extension(module)
 
 
 def _claim(name: str, key: str, kernel: Callable[..., Any] | None = None) -> None:
@@ -60,12 +54,12 @@ def _claim(name: str, key: str, kernel: Callable[..., Any] | None = None) -> Non
 
 def _claim_catch_alls() -> None:
     """A library's C++ kernel that names no device would be given our tensors too."""
-    new = set(internals.all_op_names()) - _seen_ops
+    new = set(all_op_names()) - _seen_ops
     _seen_ops.update(new)
     for name in new:
         if name.startswith(("aten::", "prim", "remotedev::")):
             continue
-        described = internals.describe_op(name)
+        described = describe_op(name)
         for line in described.splitlines():
             is_native = ".py:" not in line and "/dev/null" not in line and "pytorch/" not in line
             if line.startswith("Composite") and is_native and "Tensor" in described:
@@ -110,46 +104,28 @@ def watch_kernels(original: Any, library: Any, op: Any, *args: Any, **kwargs: An
 @around
 def watch_extensions(original: Any, loader: Any, module: ModuleType) -> None:
     original(loader, module)
-    if _guard_extension(module):
+    if uses_torch(vars(module).get("__file__")):
         _reclaim()
 
 
-def _guard_extension(module: ModuleType) -> bool:
-    path = vars(module).get("__file__") or _TORCH
-    if path.startswith(_TORCH) or "lib-dynload" in path or not os.path.exists(path):
+@functools.cache
+def uses_torch(path: str | None) -> bool:
+    """Whether an extension's file is linked to torch, without being a part of it."""
+    if not path or path.startswith(_TORCH) or "lib-dynload" in path or not os.path.exists(path):
         return False
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as contents:
-        if contents.find(b"libc10.") < 0 and contents.find(b"libtorch") < 0:
-            return False
-    _guard_members(module, module.__name__)
-    return True
+        return contents.find(b"libc10.") >= 0 or contents.find(b"libtorch") >= 0
 
 
-def _guard_members(owner: Any, path: str) -> None:
-    for name, member in list(vars(owner).items()):
-        is_method = type(member).__name__ == "instancemethod"
-        if is_method or (inspect.isbuiltin(member) and isinstance(owner, ModuleType)):
-            setattr(owner, name, _refusing_tensors(getattr(owner, name), f"{path}.{name}"))
-        elif isinstance(member, type) and member.__module__ == path:
-            _guard_members(member, f"{path}.{name}")
-        elif isinstance(member, ModuleType) and member.__name__ == f"{path}.{name}":
-            _guard_members(member, member.__name__)
-
-
-def _refusing_tensors(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def check(value: Any) -> None:
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            raise RemoteError(
-                f"{name} is compiled code on this machine, and cannot read a tensor that is on a "
-                f"remote GPU. {_REMEDY}"
-            )
-
-    @functools.wraps(function)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        tree_map(check, (args, kwargs))
-        return function(*args, **kwargs)
-
-    return guarded
+def declare(schema: str, is_differentiable: bool) -> None:
+    """Define an op whose library is only on the worker."""
+    name = schema.partition("(")[0]
+    if not describe_op(name).count("schema: " + name):
+        _declared.append(library := torch.library.Library(OpName.of(name).namespace, "FRAGMENT"))
+        library.define(schema)
+        _claim(name, "CUDA")
+        if is_differentiable:
+            _claim(name, "AutogradCUDA", functools.partial(_run_composite, name))
 
 
 class _NoInterface(RemoteError, AttributeError):

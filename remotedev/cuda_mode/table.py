@@ -11,10 +11,11 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from ..kernels import attention
-from ..patches.patch import Patch, constant
+from ..patches.patch import Patch, around, constant
 from ..runtime import capture, device_module
 from ..runtime.asking import query
 from ..runtime.device_module import devices, memory, random, refused, streams
+from ..triton import presence
 from ..triton.driver import Driver
 from . import environment, foreign, history, module, refusals, tracebacks
 from .bindings import BINDINGS
@@ -167,6 +168,16 @@ PATCHES = [
         lambda _: functools.cache(lambda *_, **__: False),
     ),
     Patch(
+        "bitsandbytes.cuda_specs:get_cuda_specs",
+        "it would load its CUDA library here, where only the one for the CPU is of use",
+        lambda _: lambda: None,
+    ),
+    Patch(
+        "importlib.util:find_spec",
+        "libraries must not find Triton if the worker cannot run it",
+        around(presence.find_spec),
+    ),
+    Patch(
         "triton.runtime.driver:_create_driver",
         _THE_WORKERS,
         constant(Driver),
@@ -178,7 +189,7 @@ PATCHES = [
     ),
     Patch(
         "importlib.machinery:ExtensionFileLoader.exec_module",
-        "a compiled extension would take handles for pointers",
+        "an extension's CUDA kernels would take handles for pointers",
         foreign.watch_extensions,
     ),
     Patch(

@@ -11,6 +11,7 @@ import torch
 
 from .. import internals
 from ..ops.dispatch import generic
+from ..protocol.internals import describe_op
 from ..protocol.names import OpName, find_op
 from ..protocol.trees import tensors_in
 from ..session.session import Session
@@ -25,7 +26,7 @@ _found: weakref.WeakKeyDictionary[Session, dict[str, bool]] = weakref.WeakKeyDic
 
 def _defining_modules(name: str) -> list[str]:
     """Guesses, best first. Torch knows only the file that registered an op, if that."""
-    files = re.findall(r"registered at (\S+\.py)", internals.describe_op(name))
+    files = re.findall(r"registered at (\S+\.py)", describe_op(name))
     modules = {
         vars(m).get("__file__"): n for n, m in list(sys.modules.items()) if type(m) is type(sys)
     }

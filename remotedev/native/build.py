@@ -81,10 +81,13 @@ def extension(name: str, source: str) -> Path:
     return _built(path, arguments, f"the module {name}", retry=True, source=source)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "remotedev")
+
+
 def _cached(name: str, source: bytes, *inputs: object) -> Path:
     key = hashlib.sha256(repr((*inputs, os.uname().machine)).encode() + source)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return cache / "remotedev" / f"{name}-{key.hexdigest()[:16]}.so"
+    return cache_folder() / f"{name}-{key.hexdigest()[:16]}.so"
 
 
 def _built(path: Path, arguments: list[str], what: str, retry: bool, source: str = "") -> Path:

@@ -3,7 +3,7 @@
 CUDA mode adds the rows of `cuda_mode/table.py`.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ..native import fallback
@@ -12,7 +12,7 @@ from ..native.choice import core, is_compiled
 from ..recovery import assignments, optimizers
 from ..runtime import device_module
 from ..transfer import peer_copies
-from ..triton import launching, tuning
+from ..triton import launching, presence, tuning
 from . import distributed, replacements, saving, sharing
 from .libraries import (
     accelerate,
@@ -196,6 +196,16 @@ PATCHES = [
         "bitsandbytes.optim.optimizer:Optimizer8bit.get_state_buffer",
         "paged memory would be allocated on this machine",
         bitsandbytes.state_buffer,
+    ),
+    Patch(
+        "torch.utils._triton:has_triton_package",
+        "our stand-in for Triton cannot compile",
+        lambda original: cache(lambda: not presence.is_offered and original()),
+    ),
+    Patch(
+        "torch._dynamo.variables.builder:VariableBuilder._wrap",
+        "Dynamo knows a Triton kernel only where this machine could run it",
+        around(launching.wrap_for_dynamo),
     ),
     Patch(
         "triton.runtime.jit:JITFunction.run",

@@ -45,6 +45,8 @@ def private(name: str) -> Any:
 
 aten: Any = torch.ops.aten
 
+all_op_names = private("torch._C._dispatch_get_all_op_names")
+describe_op = private("torch._C._dispatch_dump")
 set_conj = private("torch._C._set_conj")
 set_neg = private("torch._C._set_neg")
 pytree_nodes = private("torch.utils._pytree.SUPPORTED_NODES")

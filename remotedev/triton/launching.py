@@ -124,8 +124,14 @@ def forwarding(original: Callable[..., Any]) -> Callable[..., Any]:
             sent.queue(target.local, is_timed, form, tensors, [*numbers, *map(int, grid)])
         return compiled
 
-    internals.hide_from_dynamo(run)
-    return run
+    return internals.breaks_graphs(run)
+
+
+def wrap_for_dynamo(original: Any, builder: Any, value: Any) -> Any:
+    kinds = {(kind.__module__, kind.__name__) for kind in type(value).__mro__}
+    if kinds & {("triton.runtime.jit", "JITFunction"), ("triton.runtime.autotuner", "Autotuner")}:
+        return internals.triton_variable(builder, value)
+    return original(builder, value)
 
 
 def _arguments_by_name(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

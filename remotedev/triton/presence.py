@@ -2,7 +2,11 @@
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
+
+from ..session.session import Session
+from .stand_in import importing
 
 
 class _Absent:
@@ -16,15 +20,17 @@ class _Absent:
 
 
 _ABSENT = _Absent()
+is_offered = False
 
 
-def offer(version: str) -> None:
+def offer(version: str, sessions: Callable[[], list[Session]]) -> None:
     """A worker can run this version, if it is not empty."""
-    if version and "triton" not in sys.modules and not importlib.util.find_spec("triton"):
-        if _ABSENT not in sys.meta_path:
-            from .stand_in import importing
-
-            importing.offer(version)
+    global is_offered
+    is_decided = "triton" in sys.modules or _ABSENT in sys.meta_path
+    if version and not is_decided and not importlib.util.find_spec("triton"):
+        is_offered, importing.Finder.version = True, version
+        importing.Finder.sessions = sessions
+        sys.meta_path.append(importing.Finder())
 
 
 def hide() -> None:

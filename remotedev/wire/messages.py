@@ -430,6 +430,12 @@ class CompileKernel(Request[Any]):
 
 
 @dataclass
+class ListTriton(Request[dict[str, Any]]):
+    ignores_errors = is_allowed_in_capture = True
+    name: str  # "module:" or "module:object".
+
+
+@dataclass
 class ReadKernelTimes(Request[list[float]]):
     """The milliseconds of each timed launch since the last of these."""
 
@@ -531,6 +537,7 @@ class Hello(Event):
     cuda: str  # The version that its torch was built with, if any.
     byteorder: str
     devices: list[str]
+    triton: str  # The version that it can run, if any.
 
 
 @dataclass

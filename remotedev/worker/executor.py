@@ -22,7 +22,7 @@ from .device.events import Events
 from .distributed import member
 from .distributed.collectives import Collectives
 from .failures import Effects, Failures
-from .kernels import functions, triton_launches
+from .kernels import functions, triton_launches, triton_names
 from .kernels.captures import Capture
 from .kernels.compiled import CompiledGraph
 from .kernels.whole_graphs import WholeGraph
@@ -67,6 +67,7 @@ class Executor:
             m.CompileWhole: _plain(lambda r: table.setdefault(r.handle, WholeGraph(r)).compile()),
             m.DefineKernel: lambda c: table.update({c.handle: triton_launches.Kernel(c)}),
             m.CompileKernel: _plain(lambda r: table[r.kernel].compile(r)),
+            m.ListTriton: _plain(lambda r: triton_names.listing(r.name)),
             m.ReadKernelTimes: _plain(lambda r: table[r.kernel].read_times()),
             m.DescribeTriton: _plain(lambda r: triton_launches.describe(torch.device(r.device))),
             m.StoreObject: lambda c: table.update({c.handle: c.data}),

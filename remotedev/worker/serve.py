@@ -22,6 +22,7 @@ from ..wire.messages import CannotStart, Hello, Printed, Warned
 from .device import devices
 from .executor import Executor
 from .host.output import Output
+from .kernels import triton_names
 from .port import LinkEnded, Port
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -98,6 +99,7 @@ def greeting() -> Hello:
         cuda=torch.version.cuda or "",
         byteorder=sys.byteorder,
         devices=devices.available(),
+        triton=triton_names.usable_version(devices.available()),
     )
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -21,6 +22,7 @@ from remotedev import RemoteDevice, RemoteError
 from ..conftest import settled
 from ..support import assert_same, counting
 from .observing import count, recording
+from .triton_kernels import double, tuned_double
 
 SCALE = tl.constexpr(3.0)
 helpers = types.ModuleType("helpers_that_no_worker_has")
@@ -202,7 +204,9 @@ def add_op(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@pytest.mark.parametrize("function", [added, add_op], ids=["kernel", "triton_op"])
+@pytest.mark.parametrize(
+    "function", [partial(added, BLOCK=64), add_op], ids=["kernel", "triton_op"]
+)
 def test_under_torch_compile(interpreter, function):
     torch.compiler.reset()
     x = torch.arange(100.0, device=interpreter)
@@ -277,19 +281,11 @@ def test_a_gpu_tunes_once_for_each_key(gpu):
 
 def test_inductor_takes_in_a_kernel_and_its_autotuner(gpu):
     torch.compiler.reset()
-    tuned = triton.autotune([triton.Config({}, num_warps=2)], key=[])(add)
-    x = torch.empty(100, device=gpu)
-
-    @torch.compile(fullgraph=True)
-    def both(x):
-        out = added((x + 1).sin(), x, THEN=None)
-        tuned[(2,)](out, x, x, 100)
-        return x.cos() * 2
-
+    both = torch.compile(lambda x: tuned_double(double((x + 1).sin())).cos() * 2, fullgraph=True)
     for _ in range(2):
         with recording(gpu) as lines:
-            both(x)
-    assert (count(lines, "kernel add"), count(lines, "kernel _Z")) == (2, 0)
+            both(torch.empty(100, device=gpu))
+    assert [count(lines, f"kernel {name}") for name in ("double", "triton_", "")] == [2, 2, 4]
 
 
 def test_a_compile_error_is_raised_by_the_launch_and_shows_the_kernels_line(gpu):

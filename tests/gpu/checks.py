@@ -201,6 +201,23 @@ def compiling(side, compiler):
     return trainer.results([trainer.step() for _ in range(STEPS)])
 
 
+def triton_cases(side):
+    return ["launches", "compiled"] if side.hardware == "cuda" else []
+
+
+@check(cases=triton_cases, needs=["triton"], seconds=120)
+def triton_kernels(side, case):
+    from ..cuda import triton_kernels as kernels
+
+    def program(x):
+        return kernels.tuned_double(kernels.double(x + 1).sin()) * 2
+
+    x = torch.randn(1000).to(side.device)
+    return {
+        "values": (torch.compile(program, fullgraph=True) if case == "compiled" else program)(x)
+    }
+
+
 @check(cases=partial(operators.names, dtype=torch.float32), needs=["numpy"])
 def samples(side, operator):
     return operators.results(side, operator, torch.float32)

@@ -1,11 +1,13 @@
 """Libraries whose defaults launch Triton kernels, unchanged in CUDA mode."""
 
 import json
+import re
 
 import pytest
+import transformers
 
-from ..cuda_mode.test_as_cuda import run_as_cuda
-from ..support import ROOT, run_script
+from ..cuda_mode.test_as_cuda import RUN, run_as_cuda
+from ..support import ROOT, run_command, run_script
 
 TRAINERS = """
     import json, datasets, tokenizers, torch, transformers, triton, trl
@@ -47,8 +49,22 @@ def test_trls_trainers_give_the_local_losses(tmp_path):
     assert losses == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_llama_that_liger_has_patched_launches_its_kernels():
+def test_triton_is_not_found_if_the_worker_cannot_run_it(tmp_path):
     code = """
+        import importlib.util
+        assert importlib.util.find_spec("triton") is None
+        with pytest.raises(ModuleNotFoundError, match="TRITON_INTERPRET=1"):
+            import triton
+    """
+    run_as_cuda(tmp_path, code)
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_a_llama_that_liger_has_patched_launches_its_kernels(has_triton):
+    code = f"""
+        from tests.support import uninstall_triton
+        {has_triton} or uninstall_triton()
         from tests.cuda.conftest import null_worker
         from tests.cuda.observing import count, recording
         null_worker("null")
@@ -65,7 +81,7 @@ def test_a_llama_that_liger_has_patched_launches_its_kernels():
         with recording(RemoteDevice("cuda:0")) as lines:
             model.cuda()(tokens, labels=tokens).loss.backward()
         for name in "_rms_norm_backward", "_swiglu_backward", "_triton_rope", "liger_cross_entropy":
-            assert count(lines, f"kernel {name}"), name
+            assert count(lines, "kernel " + name), name
     """
     run_script(code, cwd=ROOT)
 
@@ -80,3 +96,16 @@ def test_a_paged_optimizer_steps_as_a_plain_one(tmp_path):
         assert weights[0].equal(weights[1]) and weights[0].max() < 1
     """
     run_as_cuda(tmp_path, code)
+
+
+def test_the_lora_example_trains_and_saves_an_adapter(tmp_path):
+    """The worker cannot run Triton, so TRL takes its plain path."""
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.save_pretrained(tmp_path / "tiny")
+    done = run_command([*RUN, "local/cpu", ROOT / "examples/lora.py", "tiny"], cwd=tmp_path)
+    losses = list(map(float, re.findall(r"'loss': '?([\d.]+)", done.stdout)))
+    assert losses[-1] < losses[0]
+    assert "The south tower is kept by" in done.stdout
+    assert (tmp_path / "lora-adapter/adapter_model.safetensors").exists()

@@ -277,10 +277,9 @@ def test_caches_are_bounded_with_ever_changing_shapes(dev):
 
 
 def test_every_aten_schema_can_be_read(dev):
-    from remotedev import internals
     from remotedev.ops import operators
 
-    names = [name for name in internals.all_op_names() if name.startswith("aten::")]
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     assert len([operators.operator_named(name) for name in names]) > 3000
 
 

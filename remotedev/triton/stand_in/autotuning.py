@@ -46,19 +46,23 @@ class Autotuner(KernelInterface):
     def __init__(
         self,
         fn: Any,
+        arg_names: list[str],
         configs: Sequence[Config],
         key: Sequence[str],
-        prune_configs_by: dict[str, Any] | None = None,
         reset_to_zero: Sequence[str] | None = None,
         restore_value: Sequence[str] | None = None,
+        prune_configs_by: dict[str, Any] | None = None,
         pre_hook: Any = None,
         post_hook: Any = None,
         do_bench: Any = None,
         **_: Any,
     ) -> None:
-        self.fn, self.arg_names, self.keys = fn, fn.arg_names, key
+        self.fn, self.arg_names, self.keys = fn, arg_names, key
         self.configs = list(configs) or [Config({})]
-        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.reset_to_zero, self.restore_value = (
+            list(reset_to_zero or ()),
+            list(restore_value or ()),
+        )
         self.pre_hook, self.post_hook = pre_hook or self._reset, post_hook or self._restore
         self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
         pruning = prune_configs_by or {}
@@ -66,6 +70,12 @@ class Autotuner(KernelInterface):
         self.perf_model, self.configs_top_k = pruning.get("perf_model"), pruning.get("top_k", 1.0)
         self.do_bench = self._do_bench = do_bench
         self.cache: dict[Any, Config] = {}
+        self._given = {"prune_configs_by": prune_configs_by, "do_bench": do_bench}
+        self._given |= {"pre_hook": pre_hook, "post_hook": post_hook}
+
+    def __reduce__(self) -> Any:
+        given = self.configs, self.keys, self.reset_to_zero, self.restore_value
+        return partial(Autotuner, **self._given), (self.fn, self.arg_names, *given)
 
     def _reset(self, named: dict[str, Any], reset_only: bool = False) -> None:
         for name in self.reset_to_zero:
@@ -109,7 +119,9 @@ class Autotuner(KernelInterface):
         key = *(named[name] for name in self.keys if name in named), *dtypes
         if len(self.configs) > 1 and key not in self.cache:
             configs = self.prune_configs(kwargs)
-            times = self.configs_timings = {c: self._bench(*args, config=c, **kwargs) for c in configs}
+            times = self.configs_timings = {
+                c: self._bench(*args, config=c, **kwargs) for c in configs
+            }
             self.cache[key] = min(configs, key=times.__getitem__)
             self.pre_hook(named | self.cache[key].all_kwargs(), reset_only=True)
         config = self.best_config = self.cache.get(key, self.configs[0])
@@ -141,7 +153,7 @@ def autotune(
     **more: Any,
 ) -> Callable[[Any], Autotuner]:
     return lambda fn: Autotuner(
-        fn, configs, key, prune_configs_by, reset_to_zero, restore_value, **more
+        fn, fn.arg_names, configs, key, reset_to_zero, restore_value, prune_configs_by, **more
     )
 
 

@@ -4,7 +4,7 @@ import builtins
 import importlib
 import importlib.metadata
 import json
-import sys
+from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,12 +13,14 @@ from urllib.parse import quote
 
 from ...errors import RemoteError
 from ...native.build import cache_folder
+from ...session.session import Session
 from ...tensors import targets
 from ...wire.messages import ListTriton
 from . import autotuning, kernels
 
 _HOMES = {
     "triton": "cdiv next_power_of_2",
+    "triton.backends.compiler": "GPUTarget",
     "triton.language.core": "constexpr dtype",
     "triton.runtime._allocation": "set_allocator",
     "triton.runtime.autotuner": "Autotuner Config Heuristics autotune heuristics",
@@ -58,8 +60,8 @@ class _Module(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Importing `triton.runtime.driver` must not hide the object of that name."""
-        entry = _listing(f"{self.__name__}:").get(name, ["module"])
-        if entry[0] == "module" or not isinstance(value, _Module):
+        listed = _listing(f"{self.__name__}:") if isinstance(value, _Module) else {}
+        if listed.get(name, ["module"])[0] == "module":
             vars(self)[name] = value
 
 
@@ -85,7 +87,9 @@ def _make(kind: str, module: str, path: str, *details: Any) -> Any:
     if kind != "error":
         return _Named(path, (), names | {"_is_listed": True})
     home, name = details[0].split(":")
-    return type(path, (getattr(builtins, name) if home == "builtins" else _member(f"{home}:", name),), names)
+    return type(
+        path, (getattr(builtins, name) if home == "builtins" else _member(f"{home}:", name),), names
+    )
 
 
 @cache
@@ -96,7 +100,7 @@ def _listing(name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_text()))
     except (OSError, ValueError):
-        having = (each for each in targets.open_sessions() if each.facts.triton == version)
+        having = (each for each in Finder.sessions() if each.facts.triton == version)
         listing = (next(having, None) or targets.resolve().session).ask(ListTriton(name))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(listing))
@@ -105,7 +109,10 @@ def _listing(name: str) -> dict[str, Any]:
 
 class _Distribution(importlib.metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
-        files = {"METADATA": f"Name: triton\nVersion: {Finder.version}\n", "top_level.txt": "triton"}
+        files = {
+            "METADATA": f"Name: triton\nVersion: {Finder.version}\n",
+            "top_level.txt": "triton",
+        }
         return files.get(filename)
 
     def locate_file(self, path: Any) -> Any:
@@ -114,6 +121,7 @@ class _Distribution(importlib.metadata.Distribution):
 
 class Finder:
     version = ""
+    sessions: Callable[[], list[Session]]
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name == "triton" or (name.startswith("triton.") and _listing(f"{name}:")):
@@ -129,8 +137,3 @@ class Finder:
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ == "triton":
             importlib.import_module("triton.language")
-
-
-def offer(version: str) -> None:
-    Finder.version = version
-    sys.meta_path.append(Finder())

@@ -16,7 +16,7 @@ from ...errors import RemoteError
 from ..driver import Driver
 
 
-class constexpr:  # noqa: N801
+class constexpr:
     def __init__(self, value: Any) -> None:
         self.value = _plain(value)
 
@@ -53,7 +53,7 @@ for _name in "eq ne lt le gt ge neg invert".split():
     setattr(constexpr, f"__{_name}__", _operator(_name, False))
 
 
-class dtype:  # noqa: N801
+class dtype:
     name: str
 
     def __init__(self, facts: dict[str, Any], answers: dict[str, Any]) -> None:
@@ -77,7 +77,9 @@ class KernelInterface:
         return cls
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> Any:
-        given = (torch.empty(0, dtype=x, device="cuda") if type(x) is torch.dtype else x for x in args)
+        given = (
+            torch.empty(0, dtype=x, device="cuda") if type(x) is torch.dtype else x for x in args
+        )
         return self.run(*given, grid=grid, warmup=True, **kwargs)
 
 
@@ -148,6 +150,13 @@ class TensorDescriptor:
     @classmethod
     def from_tensor(cls, tensor: Any, block_shape: Any, padding: str = "zero") -> Any:
         return cls(tensor, tensor.shape, tensor.stride(), block_shape, padding)
+
+
+@dataclass(frozen=True)
+class GPUTarget:
+    backend: str
+    arch: int | str
+    warp_size: int
 
 
 class DriverConfig:

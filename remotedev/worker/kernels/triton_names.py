@@ -45,7 +45,7 @@ def _entry(value: Any, found_at: str) -> list[Any]:
         asked = [name for name in dir(value) if name.startswith(("is_", "codegen_name"))]
         answers = {}
         for name in asked:
-            with contextlib.suppress(TypeError):
+            with contextlib.suppress(TypeError, RuntimeError):
                 answers[name] = getattr(value, name)()
         facts = {name: each for name, each in vars(value).items() if type(each) in _PLAIN}
         return ["dtype", f"triton.language.core:{value.codegen_name()}", facts, answers]
@@ -67,5 +67,7 @@ def listing(name: str) -> dict[str, Any]:
             path = name + member if name.endswith(":") else f"{name}.{member}"
             with contextlib.suppress(Exception):  # Some are properties that need a GPU.
                 value = getattr(owner, member)
-                found[member] = ["value", list(value)] if member == "__all__" else _entry(value, path)
+                found[member] = (
+                    ["value", list(value)] if member == "__all__" else _entry(value, path)
+                )
     return found

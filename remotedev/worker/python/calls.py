@@ -20,7 +20,7 @@ from ..kernels import autograd
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
-from . import iterables, streams
+from . import iterables, lending, streams
 from .changes import Watch
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
@@ -70,6 +70,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "refill": _refill,
     "set_class": _set_class,
     "package_digest": packages.digest_of,
+    "package_stamp": lending.stamp,
+    "package_archive": lending.archive,
+    **{f.__name__: f for f in (lending.named, lending.repeat, lending.members)},
     "load_state": _load_own_state,
     "operator": lambda owner, name, *args: getattr(operator, name)(owner, *args),
     **{f.__name__: f for f in (setattr, delattr, len, iter, next, str, bool, dir)},
