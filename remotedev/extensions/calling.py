@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..protocol.internals import tree_map
+from ..protocol.internals import tree_leaves, tree_map
 from ..proxies import calls
 from ..proxies.modules import PROXIES
 from ..proxies.pickling import Packer
@@ -13,9 +13,7 @@ from ..tensors.targets import Target
 
 
 def tensors_among(*values: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    tree_map(lambda value: torch.is_tensor(value) and found.append(value), values)
-    return found
+    return list(filter(torch.is_tensor, tree_leaves(values)))
 
 
 def target_among(tensors: list[torch.Tensor]) -> Target | None:

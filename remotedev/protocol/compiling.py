@@ -1,6 +1,6 @@
 """The private names of torch's compiler that the worker uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -10,7 +10,7 @@ from .graphs import Effects
 from .internals import private, storage_identity
 
 
-def marked_static(tensor: torch.Tensor, dims: list[int], *, address: bool) -> torch.Tensor:
+def marked_static(tensor: torch.Tensor, dims: Sequence[int], *, address: bool) -> torch.Tensor:
     """An alias for which the compiler takes these dimensions, or the address, as constant."""
     alias = tensor.detach()
     vars(alias)["_dynamo_static_indices"] = set(dims)

@@ -61,7 +61,7 @@ def listing(name: str) -> dict[str, Any]:
         owner = pkgutil.resolve_name(name)
     except ImportError:
         return {}
-    found = {"__name__": ["value", name]}  # So that an empty module is not taken for a missing one.
+    found: dict[str, Any] = {"__name__": ["value", name]}  # Unlike a missing one, it has this.
     for member in dir(owner):
         if not member.startswith("__") or member in ("__version__", "__all__"):
             path = name + member if name.endswith(":") else f"{name}.{member}"

@@ -132,7 +132,7 @@ def _try_members(name: str) -> dict[str, Any] | None:
 
 
 def _native_operator(name: str) -> tuple[str, bool] | None:
-    """Its schema, and whether its derivative is compiled too. Python's own ops define themselves."""
+    """Its schema, and whether its derivative is compiled too. None if Python defined it."""
     described = internals.describe_op(name)
     schema = re.search(r"^schema: (.*)\ndebug: .*\.(cc|cpp|cxx|cu|h|hip):", described, re.MULTILINE)
     derivative = re.search(r"^(Autograd|CompositeImplicit).*(?<!\.py):\d", described, re.MULTILINE)
