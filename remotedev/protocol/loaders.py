@@ -1,6 +1,7 @@
 """Builds a `DataLoader` that gives another's batches, from the indices of the other's sampler."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,3 +17,14 @@ def rebuilt(arguments: dict[str, Any], indices: Iterable[Any], seed: bytes) -> D
         arguments = arguments | {role: indices, "drop_last": False}
     set_state(generator := torch.Generator(), seed)
     return DataLoader(generator=generator, **arguments)
+
+
+def next_batch(batches: Iterator[Any], has_processes: bool) -> Any:
+    """Torch's error would hold them in a cycle, and collecting that takes 5 s for each process."""
+    try:
+        return next(batches)
+    except Exception as error:
+        if has_processes:
+            traceback.clear_frames(error.__traceback__)
+        del batches
+        raise

@@ -19,6 +19,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+import remotedev
 from remotedev import RemoteError, cli
 
 from ..storing import storing  # noqa: F401
@@ -261,6 +262,18 @@ def test_ctrl_c_loses_no_batch(storing, tmp_path):
         next(batches)
     open(resumed, "w").close()
     assert [*seen, *batches] == list(range(40))
+
+
+@pytest.mark.slow
+def test_a_lost_worker_ends_the_wait(other, tmp_path):
+    def collate(_):
+        os.kill(os.getppid(), signal.SIGKILL)
+        signal.pause()
+
+    with remotedev.spawn("doomed", env={"XDG_CACHE_HOME": tmp_path}):
+        loader = DataLoader(range(4), collate_fn=collate, num_workers=1)
+        with pytest.raises(remotedev.WorkerLost):
+            list(remotedev.RemoteDevice("doomed").iterate(loader))
 
 
 SCRIPT = """

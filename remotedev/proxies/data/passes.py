@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from ...protocol import generators
-from ...protocol.loaders import rebuilt
+from ...protocol.loaders import next_batch, rebuilt
 from ...session.interrupts import uninterrupted
 from .. import calls
 from ..iterating import MOST_AHEAD, Pass
@@ -106,11 +106,11 @@ class Batches:
         loader = rebuilt(self._arguments, self._replay, self._seed)
         self._local, self.local_loader = local_iterator(loader), loader
         try:
-            return next(self._local)
+            return next_batch(self._local, loader.num_workers > 0)
         except Exception as own:
             if type(own) is type(error):  # A bad sample, which is no fault of the worker's.
                 self.local_loader, self._local = None, iter(())
-            raise own from own.__cause__
+            raise
         finally:
             if self.local_loader is not None:
                 failure = f"it failed on the worker with {sources.summary(error)}"

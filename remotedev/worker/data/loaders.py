@@ -20,7 +20,7 @@ import cloudpickle
 import torch
 
 from ...protocol.generators import set_state, state_of, stream_of
-from ...protocol.loaders import rebuilt
+from ...protocol.loaders import next_batch, rebuilt
 from ...protocol.tensors import to_bytes
 from ..python.unpickling import Unpickler
 from .batches import Describer
@@ -146,7 +146,7 @@ class Loader:
                 self._batches = iter(self._loader)
             if not self._taken:
                 with contextlib.suppress(StopIteration):
-                    self._taken.append(next(self._batches))
+                    self._taken.append(next_batch(self._batches, self._loader.num_workers > 0))
         try:
             described = list(map(self._source.describer.describe, self._taken))
         except Exception:
