@@ -13,7 +13,7 @@ import remotedev
 from remotedev.tensors import targets
 from tests import slow_link
 
-from . import programs
+from . import image_epoch, programs
 
 HOME = 30, 20  # Milliseconds, and Mbit/s each way.
 
@@ -112,3 +112,5 @@ def report(only, _):
     for name, costs in pairs.items():
         if only in name:
             show(name, *costs)
+    if only in image_epoch.NAME:
+        image_epoch.report(HOME)

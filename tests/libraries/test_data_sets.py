@@ -16,7 +16,7 @@ from transformers import BatchEncoding, default_data_collator
 from ..storing import storing  # noqa: F401
 from ..support import assert_same
 
-pytestmark = pytest.mark.filterwarnings("error:a DataLoader of")
+pytestmark = [pytest.mark.remote_mode, pytest.mark.filterwarnings("error:a DataLoader of")]
 
 
 def first_of_the_same(dev, loader):

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -235,6 +236,31 @@ def test_a_loader_that_cannot_move_says_why_once(storing, root, monkeypatch, mak
     assert next(iter(storing.iterate(loader())))[-1].device == storing
 
 
+def test_other_loaders_that_stay_here(storing, root):
+    class Twice(DataLoader):
+        def __iter__(self):
+            return itertools.chain(super().__iter__(), super().__iter__())
+
+    class Eager(Stream):
+        def __iter__(self):
+            return iter(torch.randperm(3))
+
+    shared = holding(epoch=torch.zeros(()).share_memory_())(root)
+    loaders = {
+        "an __iter__ of its own": Twice(range(3)),
+        "must use yield": DataLoader(Eager(root)),
+        "DataPipe": DataLoader(data.datapipes.iter.IterableWrapper(range(3))),
+        "share memory": DataLoader(shared, 24, **PROCESSES["persistent"]),
+        "remote tensor": DataLoader(torch.ones(3, device=storing)),
+        "holds a collections.deque": DataLoader(range(3), collate_fn=collections.deque),
+    }
+    for reason, loader in loaders.items():
+        with pytest.warns(RuntimeWarning, match=reason):
+            assert len(list(storing.iterate(loader))) == len(list(loader))
+    with pytest.warns(RuntimeWarning, match="a thread loads it"), ThreadPoolExecutor(1) as pool:
+        assert len(pool.submit(list, storing.iterate(DataLoader(range(3)))).result()) == 3
+
+
 def test_a_loop_that_changes_its_data_set(storing, root):
     def grow(loader):
         loader.dataset.scale += 1
@@ -277,7 +303,8 @@ def test_a_lost_worker_ends_the_wait(other, tmp_path):
 
 
 SCRIPT = """
-import glob, numpy as np, torch
+import glob, os, numpy as np, torch
+from remotedev import RemoteDevice
 from torch.utils.data import DataLoader
 
 class Files(torch.utils.data.Dataset):
@@ -286,11 +313,12 @@ class Files(torch.utils.data.Dataset):
     def __len__(self):
         return len(self.files)
     def __getitem__(self, index):
-        return np.load(self.files[index])
+        return np.load(open(self.files[index], "rb"))  # Python hides the warning about this.
 
 for dataset in Files("train"), Files("other"), [np.ones(2)]:
     batches = list(DataLoader(dataset, 8, shuffle=True, num_workers=1, pin_memory=True))
     print(batches[0].device, torch.cat(batches).sum().item())
+RemoteDevice("cuda:0").run(torch.save, torch.ones(1).cuda(), os.path.abspath("saved.pt"))
 """
 
 
@@ -305,6 +333,7 @@ def test_an_unchanged_script(root, tmp_path):
         [sys.executable, "-m", "remotedev", "run", *flags, "-c", SCRIPT], cwd=tmp_path
     )
     assert (done.stdout, done.stderr) == ("cuda:0 552.0\ncuda:0 4.0\ncpu 2.0\n", "")
+    assert torch.load(tmp_path / "saved.pt") == 1
 
 
 def test_folders_that_run_refuses(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""`dev.push` and `remotedev cache`."""
+"""Files on a worker's machine: `dev.push`, checkpoints and `remotedev cache`."""
 
 # ruff: noqa: F811
 
@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import remotedev
 from remotedev import RemoteDevice, cli
 from remotedev.proxies.data import pushing, scanning
 
 from ..storing import storing  # noqa: F401
-from ..support import counting
+from ..support import assert_same, counting, host
 
 pytestmark = pytest.mark.remote_mode
 ODD_NAMES = ["a b", "$(touch x);'\"*", "-rf", "new\nline", "é", "..x"]
@@ -89,6 +90,26 @@ def test_an_interrupted_push_resumes_and_shows_no_half_file(storing, folder, mon
         storing.push(folder)
     assert contents(there) == contents(folder)
     assert grown["bytes_sent"] < 5 * scanning.PIECE_BYTES
+
+
+def test_a_terminal_shows_progress(storing, folder, monkeypatch, capsys):
+    monkeypatch.setattr(pushing.progress, "_DELAY_SECONDS", -1)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    (folder / "file").write_bytes(bytes(2 * 10**6))
+    storing.push(folder)
+    assert "/2.00M" in capsys.readouterr().err
+
+
+def test_a_checkpoint_can_stay_on_the_worker(dev, tmp_path):
+    model, path = torch.nn.Linear(500, 500).to(dev), str(tmp_path / "model.pt")
+    saved = host(model.state_dict())
+    with counting(dev) as grown:
+        dev.run(torch.save, model.state_dict(), path)
+        torch.nn.init.zeros_(model.weight)
+        model.load_state_dict(dev.run(torch.load, path))
+        dev.synchronize()
+    assert grown["bytes_sent"] + grown["bytes_received"] < 20_000
+    assert_same(model.state_dict(), saved)
 
 
 def test_a_damaged_mirror_is_mended_and_its_links_are_not_followed(storing, folder, tmp_path):

@@ -1,6 +1,7 @@
 """Rebuilds a batch that `worker/data/batches.py` described. No constructor of a class runs."""
 
 import dataclasses
+import enum
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,10 @@ def rebuild(node: list[Any]) -> Any:
             return dict(map(rebuild, items))
         case "path", text:
             return Path(rebuild(text))
+        case "member", kind, name if isinstance(known := reports.known_class(*kind), enum.EnumMeta):
+            return known[name]
+        case "member", kind, _:
+            raise TypeError(f"a batch holds a {'.'.join(kind)}. Import that class here too.")
         case "strings", strings:
             import numpy
 

@@ -35,8 +35,8 @@ def _provide(folders: dict[str, str | None], session: Session) -> None:
 
 def _iterate(folders: dict[str, str | None], original: Any, loader: DataLoader[Any]) -> Any:
     batches: Iterator[Any] | None = None
-    if not get_worker_info() and targets.count():  # A loader's own process has no device.
-        target = targets.resolve()
+    # A loader's own process has no device, and another forked child cannot use its parent's.
+    if not get_worker_info() and targets.count() and (target := targets.resolve()).is_open:
         _provide(folders, target.session)
         batches = loaders.begin(loader, target, is_asked_for=False)
     return original(loader) if batches is None else batches

@@ -1,5 +1,7 @@
 """Describes a batch as plain data, with its tensors on the device. A node is `[tag, *fields]`."""
 
+import contextlib
+import enum
 import sys
 import types
 from pathlib import PurePath
@@ -29,11 +31,14 @@ class Describer:
             return ["path", self.describe(str(value))]
         if numpy and kind in (numpy.ndarray, numpy.str_) and value.dtype.kind == "U":
             return ["strings", self.describe(value.tolist())]
-        try:
+        if isinstance(value, enum.Enum):
+            return ["member", class_name(kind), value.name]
+        with contextlib.suppress(NotPlain):
             Encoder().encode(value)
-        except NotPlain:
-            return self._object(value)
-        return ["plain", value]
+            return ["plain", value]
+        if isinstance(value, (type, types.FunctionType, types.ModuleType)):
+            raise TypeError(f"a batch holds {value!r:.80}, which cannot come back from a worker")
+        return self._object(value)
 
     def _object(self, value: Any) -> list[Any]:
         """The client decides whether it may rebuild this class."""

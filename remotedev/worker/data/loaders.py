@@ -26,6 +26,7 @@ from ..python.unpickling import Unpickler
 from .batches import Describer
 
 Packed = tuple[bytes, bytes, list[Any]]  # A pickle, one of its arrays, and its code objects.
+_HIDDEN_BY_PYTHON = DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning
 
 
 class _Unpickler(Unpickler):
@@ -70,7 +71,10 @@ class Source:
         earlier, handler = os.getcwd(), signal.getsignal(signal.SIGCHLD)
         try:
             os.chdir(self._working)
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+                warnings.resetwarnings()  # The worker reports all, even an unclosed file's.
+                for category in _HIDDEN_BY_PYTHON:
+                    warnings.simplefilter("ignore", category)
                 yield
         finally:
             os.chdir(earlier)
@@ -196,6 +200,5 @@ def _start_process(users: Any, number: int) -> None:
 
     ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
     warnings.showwarning = show  # type: ignore[assignment]  # Only the worker may use the link.
-    warnings.simplefilter("default")
     if users:
         users(number)
