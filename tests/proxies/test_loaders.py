@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 import remotedev
 from remotedev import RemoteError, cli
 
-from ..storing import storing  # noqa: F401
+from ..storing import cache_in, storing  # noqa: F401
 from ..support import assert_same, counting, host, run_command
 
 pytestmark = [pytest.mark.remote_mode, pytest.mark.filterwarnings("error:a DataLoader of")]
@@ -120,6 +120,23 @@ def test_batches_do_not_cross_and_edits_do(storing, root):
         batches = list(moved)
     assert grown["bytes_sent"] + grown["bytes_received"] < 300_000
     assert batches[0][0][0].min() >= 100
+
+
+def test_a_mapped_file_that_changes_between_passes(storing, root):
+    moved = storing.iterate(DataLoader(np.load(root / "01.npy", mmap_mode="r"), 2))
+    assert [batch.tolist() for batch in moved] == [[1, 1]]
+    with open(root / "01.npy", "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(np.float32(5).tobytes())
+    assert [batch.tolist() for batch in moved] == [[1, 5]]
+
+
+def test_over_every_link(linked, tmp_path):
+    (root := tmp_path / "data").mkdir()
+    np.save(root / "0.npy", np.ones(2))
+    with cache_in(tmp_path / "cache", linked):
+        linked.push(root)
+        assert_as_here(linked, lambda: DataLoader(Files(root), num_workers=1))
 
 
 def test_paths_in_every_form(storing, root, monkeypatch):
@@ -251,6 +268,7 @@ def test_other_loaders_that_stay_here(storing, root):
         "must use yield": DataLoader(Eager(root)),
         "DataPipe": DataLoader(data.datapipes.iter.IterableWrapper(range(3))),
         "share memory": DataLoader(shared, 24, **PROCESSES["persistent"]),
+        "for writing": DataLoader(np.load(root / "01.npy", mmap_mode="r+")),
         "remote tensor": DataLoader(torch.ones(3, device=storing)),
         "holds a collections.deque": DataLoader(range(3), collate_fn=collections.deque),
     }

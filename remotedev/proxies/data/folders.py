@@ -50,11 +50,13 @@ class Folders:
             self._mirrors.pop(other, None)
         self.copies[folder] = there
 
-    def refresh(self, folders: Iterable[str]) -> None:
-        """The program may have written to them, as a download or `Dataset.map` does."""
+    def refresh(self, folders: Iterable[str]) -> set[int]:
+        """The program may have written to them, as `Dataset.map` does. Returns their versions."""
         with self._lock:
-            for mirror in filter(None, map(self._mirrors.get, folders)):
+            mirrors = list(filter(None, map(self._mirrors.get, folders)))
+            for mirror in mirrors:
                 mirror.push(self._session, trusts_worker=True)
+            return {mirror.version for mirror in mirrors}
 
     def view(self, links: dict[str, str]) -> str:
         """The folder there under which our own absolute paths lead to the copies."""

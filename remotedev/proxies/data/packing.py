@@ -90,6 +90,8 @@ class DataPacker(Packer):
 
     def _mapped(self, array: Any, whole: Any) -> Any:
         """The worker maps its own copy of the file."""
+        if whole.mode != "r":  # Its changes need not show in the file's times.
+            raise ValueError(f"it maps {whole.filename} for writing. Open that with mode='r'")
         if array is whole:
             order = "C" if array.flags.c_contiguous else "F"
             file = os.fspath(array.filename), array.dtype, array.mode, array.offset
@@ -125,7 +127,7 @@ def _mapping_of(array: Any) -> tuple[Any] | None:
     while hasattr(array.base, "base"):
         array = array.base
     is_file = isinstance(array.base, mmap.mmap) and getattr(array, "filename", None)
-    return (array,) if is_file and array.mode in ("r", "r+") else None
+    return (array,) if is_file and array.mode != "c" else None
 
 
 class Package:

@@ -66,6 +66,7 @@ class Batches:
         self._drawn: list[Any] = []  # What a local loader would have to begin with.
         self._replay = _Replay()
         self.local_loader: data.DataLoader[Any] | None = None
+        self._copy = source.far  # Another pass may replace it.
         self._far = calls.finish(self._call(source.far, "begin", self._seed, self._options()))
 
     def _new_indices(self) -> Iterator[Any]:
@@ -145,7 +146,9 @@ class InStep(Batches):
         try:
             self._drawn = [next(self._indices)]
         except StopIteration:
-            if not (self._source.is_verified or self._source.is_current(self._arguments)):
+            if not (
+                self._source.is_verified or self._source.is_current(self._copy, self._arguments)
+            ):
                 raise sources.changed_late("the program") from None
             self._source.verify()
             raise
@@ -157,7 +160,7 @@ class InStep(Batches):
         if threading.current_thread() is not threading.main_thread():
             raise self._refusal("a thread may have", "a thread loads it, with num_workers=0")
         checks = count < _FIRST_CHECKS or count % source.check_interval == 0
-        if checks and count and not source.is_current(self._arguments):
+        if checks and count and not source.is_current(self._copy, self._arguments):
             raise self._refusal("the program", "the loop changes its data set, with num_workers=0")
         indices = source.packed([] if self._is_iterable else self._drawn).parts
         state = [self._streams[0][1]]

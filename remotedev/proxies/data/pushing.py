@@ -44,6 +44,7 @@ class Mirror:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.there = ""
+        self.version = 0  # It differs whenever the files do.
         self._key = hashlib.sha256(os.fsencode(f"{_client_name()}\0{folder}")).hexdigest()[:16]
         self._pushed: list[int] | None = None  # The digests of what the worker is known to have.
 
@@ -60,6 +61,7 @@ class Mirror:
             except scanning.Changed as error:
                 name = error.args[0]
             else:
+                self.version = hash(tuple(digests))
                 self._pushed = digests if push.has_lasting_stamps else None
                 return
         raise RemoteError(

@@ -44,6 +44,7 @@ class Source:
         self.is_verified = True  # Whether its copy is known not to have changed itself.
         self._folders = folders_of(target.session)
         self._identity: object = None
+        self._files: object = None
 
     def examine(self, arguments: dict[str, Any]) -> tuple[DataPacker, bytes]:
         """Find its paths. The result is for `send`."""
@@ -55,8 +56,8 @@ class Source:
     def names_folder(self) -> bool:
         return bool(self._paths.named)
 
-    def refresh(self) -> None:
-        self._folders.refresh(self._paths.named)
+    def refresh(self) -> set[int]:
+        return self._folders.refresh(self._paths.named)
 
     def send(self, arguments: dict[str, Any], packer: DataPacker, data: bytes) -> None:
         """Unless the worker has it as it is now."""
@@ -64,9 +65,10 @@ class Source:
             packer, data = self._pickled(arguments)
         package = packer.package(data)
         _check_surroundings(packer, arguments)
-        self.refresh()
         view = self._folders.view(self._paths.links)
-        if (identity := (package.identity(), os.getcwd())) != self._identity:
+        # The worker's copy may have mapped a file that a push has since replaced.
+        identity, files = (package.identity(), os.getcwd()), (view, self.refresh())
+        if (identity, files) != (self._identity, self._files):
             self._identity = self.far = None
             given = package.parts, view, os.getcwd(), self.target.local
             started = start(self.target, "call", WorkerFunction("loaders:Source"), *given)
@@ -75,14 +77,17 @@ class Source:
             except Exception as error:
                 self.target.session.check()
                 raise CannotMove(f"the worker cannot load it: {summary(error)}") from None
-            self._identity = identity
+            self._identity, self._files = identity, files
             self.check_interval = 1 + package.size // _BYTES_CHECKED_PER_BATCH
 
     def _pickled(self, arguments: dict[str, Any]) -> tuple[DataPacker, bytes]:
         packer = DataPacker(self.target, self._paths)
         return packer, packer.pickle({name: arguments[name] for name in _SENT})
 
-    def is_current(self, arguments: dict[str, Any]) -> bool:
+    def is_current(self, far: Any, arguments: dict[str, Any]) -> bool:
+        """Whether `far` is a copy of the data set as it is now."""
+        if far is not self.far:
+            return False
         try:
             packer, data = self._pickled(arguments)
             return (packer.package(data).identity(), os.getcwd()) == self._identity
