@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,10 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+import remotedev
 from remotedev import RemoteError, cli
 
-from ..storing import storing  # noqa: F401
+from ..storing import cache_in, storing  # noqa: F401
 from ..support import assert_same, counting, host, run_command
 
 pytestmark = [pytest.mark.remote_mode, pytest.mark.filterwarnings("error:a DataLoader of")]
@@ -118,6 +120,23 @@ def test_batches_do_not_cross_and_edits_do(storing, root):
         batches = list(moved)
     assert grown["bytes_sent"] + grown["bytes_received"] < 300_000
     assert batches[0][0][0].min() >= 100
+
+
+def test_a_mapped_file_that_changes_between_passes(storing, root):
+    moved = storing.iterate(DataLoader(np.load(root / "01.npy", mmap_mode="r"), 2))
+    assert [batch.tolist() for batch in moved] == [[1, 1]]
+    with open(root / "01.npy", "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(np.float32(5).tobytes())
+    assert [batch.tolist() for batch in moved] == [[1, 5]]
+
+
+def test_over_every_link(linked, tmp_path):
+    (root := tmp_path / "data").mkdir()
+    np.save(root / "0.npy", np.ones(2))
+    with cache_in(tmp_path / "cache", linked):
+        linked.push(root)
+        assert_as_here(linked, lambda: DataLoader(Files(root), num_workers=1))
 
 
 def test_paths_in_every_form(storing, root, monkeypatch):
@@ -234,6 +253,32 @@ def test_a_loader_that_cannot_move_says_why_once(storing, root, monkeypatch, mak
     assert next(iter(storing.iterate(loader())))[-1].device == storing
 
 
+def test_other_loaders_that_stay_here(storing, root):
+    class Twice(DataLoader):
+        def __iter__(self):
+            return itertools.chain(super().__iter__(), super().__iter__())
+
+    class Eager(Stream):
+        def __iter__(self):
+            return iter(torch.randperm(3))
+
+    shared = holding(epoch=torch.zeros(()).share_memory_())(root)
+    loaders = {
+        "an __iter__ of its own": Twice(range(3)),
+        "must use yield": DataLoader(Eager(root)),
+        "DataPipe": DataLoader(data.datapipes.iter.IterableWrapper(range(3))),
+        "share memory": DataLoader(shared, 24, **PROCESSES["persistent"]),
+        "for writing": DataLoader(np.load(root / "01.npy", mmap_mode="r+")),
+        "remote tensor": DataLoader(torch.ones(3, device=storing)),
+        "holds a collections.deque": DataLoader(range(3), collate_fn=collections.deque),
+    }
+    for reason, loader in loaders.items():
+        with pytest.warns(RuntimeWarning, match=reason):
+            assert len(list(storing.iterate(loader))) == len(list(loader))
+    with pytest.warns(RuntimeWarning, match="a thread loads it"), ThreadPoolExecutor(1) as pool:
+        assert len(pool.submit(list, storing.iterate(DataLoader(range(3)))).result()) == 3
+
+
 def test_a_loop_that_changes_its_data_set(storing, root):
     def grow(loader):
         loader.dataset.scale += 1
@@ -263,8 +308,21 @@ def test_ctrl_c_loses_no_batch(storing, tmp_path):
     assert [*seen, *batches] == list(range(40))
 
 
+@pytest.mark.slow
+def test_a_lost_worker_ends_the_wait(other, tmp_path):
+    def collate(_):
+        os.kill(os.getppid(), signal.SIGKILL)
+        signal.pause()
+
+    with remotedev.spawn("doomed", env={"XDG_CACHE_HOME": tmp_path}):
+        loader = DataLoader(range(4), collate_fn=collate, num_workers=1)
+        with pytest.raises(remotedev.WorkerLost):
+            list(remotedev.RemoteDevice("doomed").iterate(loader))
+
+
 SCRIPT = """
-import glob, numpy as np, torch
+import glob, os, numpy as np, torch
+from remotedev import RemoteDevice
 from torch.utils.data import DataLoader
 
 class Files(torch.utils.data.Dataset):
@@ -273,11 +331,12 @@ class Files(torch.utils.data.Dataset):
     def __len__(self):
         return len(self.files)
     def __getitem__(self, index):
-        return np.load(self.files[index])
+        return np.load(open(self.files[index], "rb"))  # Python hides the warning about this.
 
 for dataset in Files("train"), Files("other"), [np.ones(2)]:
     batches = list(DataLoader(dataset, 8, shuffle=True, num_workers=1, pin_memory=True))
     print(batches[0].device, torch.cat(batches).sum().item())
+RemoteDevice("cuda:0").run(torch.save, torch.ones(1).cuda(), os.path.abspath("saved.pt"))
 """
 
 
@@ -292,6 +351,7 @@ def test_an_unchanged_script(root, tmp_path):
         [sys.executable, "-m", "remotedev", "run", *flags, "-c", SCRIPT], cwd=tmp_path
     )
     assert (done.stdout, done.stderr) == ("cuda:0 552.0\ncuda:0 4.0\ncpu 2.0\n", "")
+    assert torch.load(tmp_path / "saved.pt") == 1
 
 
 def test_folders_that_run_refuses(tmp_path, capsys):

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from ...protocol import generators
-from ...protocol.loaders import rebuilt
+from ...protocol.loaders import next_batch, rebuilt
 from ...session.interrupts import uninterrupted
 from .. import calls
 from ..iterating import MOST_AHEAD, Pass
@@ -66,6 +66,7 @@ class Batches:
         self._drawn: list[Any] = []  # What a local loader would have to begin with.
         self._replay = _Replay()
         self.local_loader: data.DataLoader[Any] | None = None
+        self._copy = source.far  # Another pass may replace it.
         self._far = calls.finish(self._call(source.far, "begin", self._seed, self._options()))
 
     def _new_indices(self) -> Iterator[Any]:
@@ -106,11 +107,11 @@ class Batches:
         loader = rebuilt(self._arguments, self._replay, self._seed)
         self._local, self.local_loader = local_iterator(loader), loader
         try:
-            return next(self._local)
+            return next_batch(self._local, loader.num_workers > 0)
         except Exception as own:
             if type(own) is type(error):  # A bad sample, which is no fault of the worker's.
                 self.local_loader, self._local = None, iter(())
-            raise own from own.__cause__
+            raise
         finally:
             if self.local_loader is not None:
                 failure = f"it failed on the worker with {sources.summary(error)}"
@@ -145,7 +146,9 @@ class InStep(Batches):
         try:
             self._drawn = [next(self._indices)]
         except StopIteration:
-            if not (self._source.is_verified or self._source.is_current(self._arguments)):
+            if not (
+                self._source.is_verified or self._source.is_current(self._copy, self._arguments)
+            ):
                 raise sources.changed_late("the program") from None
             self._source.verify()
             raise
@@ -157,7 +160,7 @@ class InStep(Batches):
         if threading.current_thread() is not threading.main_thread():
             raise self._refusal("a thread may have", "a thread loads it, with num_workers=0")
         checks = count < _FIRST_CHECKS or count % source.check_interval == 0
-        if checks and count and not source.is_current(self._arguments):
+        if checks and count and not source.is_current(self._copy, self._arguments):
             raise self._refusal("the program", "the loop changes its data set, with num_workers=0")
         indices = source.packed([] if self._is_iterable else self._drawn).parts
         state = [self._streams[0][1]]

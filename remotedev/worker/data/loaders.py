@@ -20,12 +20,13 @@ import cloudpickle
 import torch
 
 from ...protocol.generators import set_state, state_of, stream_of
-from ...protocol.loaders import rebuilt
+from ...protocol.loaders import next_batch, rebuilt
 from ...protocol.tensors import to_bytes
 from ..python.unpickling import Unpickler
 from .batches import Describer
 
 Packed = tuple[bytes, bytes, list[Any]]  # A pickle, one of its arrays, and its code objects.
+_HIDDEN_BY_PYTHON = DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning
 
 
 class _Unpickler(Unpickler):
@@ -70,7 +71,10 @@ class Source:
         earlier, handler = os.getcwd(), signal.getsignal(signal.SIGCHLD)
         try:
             os.chdir(self._working)
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+                warnings.resetwarnings()  # The worker reports all, even an unclosed file's.
+                for category in _HIDDEN_BY_PYTHON:
+                    warnings.simplefilter("ignore", category)
                 yield
         finally:
             os.chdir(earlier)
@@ -146,7 +150,7 @@ class Loader:
                 self._batches = iter(self._loader)
             if not self._taken:
                 with contextlib.suppress(StopIteration):
-                    self._taken.append(next(self._batches))
+                    self._taken.append(next_batch(self._batches, self._loader.num_workers > 0))
         try:
             described = list(map(self._source.describer.describe, self._taken))
         except Exception:
@@ -196,6 +200,5 @@ def _start_process(users: Any, number: int) -> None:
 
     ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
     warnings.showwarning = show  # type: ignore[assignment]  # Only the worker may use the link.
-    warnings.simplefilter("default")
     if users:
         users(number)
