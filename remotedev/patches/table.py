@@ -18,8 +18,10 @@ from .libraries import (
     accelerate,
     bitsandbytes,
     downloading,
+    generation,
     lightning,
     moves,
+    offloading,
     peft,
     safetensors,
     transformers,
@@ -83,6 +85,26 @@ PATCHES = [
         "transformers.modeling_utils:PreTrainedModel.from_pretrained",
         "what it uploads is weights, for the worker's cache",
         replacements.load_pretrained,
+    ),
+    Patch(
+        "accelerate.utils.modeling:set_module_tensor_to_device",
+        "what it uploads is weights, for the worker's cache",
+        offloading.load_tensor,
+    ),
+    Patch(
+        "accelerate.hooks:CpuOffload.init_hook",
+        "these weights will come back, so they need not be downloaded",
+        offloading.offload_module,
+    ),
+    Patch(
+        "diffusers.hooks.group_offloading:ModuleGroup.onload_",
+        "what it uploads is weights, which will come back",
+        offloading.load_group,
+    ),
+    Patch(
+        "diffusers.hooks.group_offloading:ModuleGroup.offload_",
+        _ONE_BY_ONE,
+        offloading.offload_group,
     ),
     Patch(
         "torch.optim:Optimizer.load_state_dict",
@@ -261,6 +283,31 @@ PATCHES = [
         "transformers.integrations.hub_kernels:kernelize",
         "a kernel from the hub would read handles, or refuse the device",
         transformers.kernelize,
+    ),
+    Patch(
+        "transformers.generation.utils:GenerationMixin._sample",
+        "it would wait after each token",
+        generation.sample,
+    ),
+    Patch(
+        "transformers.generation.utils:GenerationMixin._prepare_special_tokens",
+        "it would wait twice, for values that it has just uploaded",
+        generation.prepare_tokens,
+    ),
+    Patch(
+        "transformers.generation.utils:StopCheck.__call__",
+        "the next steps are queued while its answer is on the way",
+        generation.check_stop,
+    ),
+    Patch(
+        "transformers.generation.utils:StopCheck.finish",
+        "the steps that were queued after the stop are undone",
+        generation.count_undone,
+    ),
+    Patch(
+        "transformers.masking_utils:_ignore_causal_mask_sdpa",
+        "it would wait at each token of a padded batch",
+        generation.ignore_causal_mask,
     ),
     _ForRemote(
         "transformers.utils.import_utils:is_torch_bf16_gpu_available",

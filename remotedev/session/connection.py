@@ -36,6 +36,8 @@ class Ticket:
     thread: ThreadState
     is_interruptible = False
     on_arrival: Callable[[], None] | None = None  # Runs on the thread that reads. It must not wait.
+    # Gives a download's bytes, if the worker sends none because the client should have them.
+    if_unchanged: Callable[[], Buffer | None] | None = None
 
     def __init__(self, position: int) -> None:
         self.position = position  # How many commands came before it, if its thread has a journal.

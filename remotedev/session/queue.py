@@ -161,6 +161,14 @@ class Queue:
             queued = sum(run.ops for run in runs if thread in (None, run.thread))
             return (thread or self).sent_ops + queued
 
+    def ops_of_others(self) -> int:
+        """By all threads but this one."""
+        with self._channel.writing.lock:
+            thread = self._threads.current()
+            runs = self._split(self.items[:], [])
+            queued = sum(run.ops for run in runs if run.thread is not thread)
+            return self.sent_ops - thread.sent_ops + queued
+
     def _set_flush_at(self, count: int) -> None:
         self.flush_at = 1 if self._after_op or self._resting else count
         if self._connection.ended:

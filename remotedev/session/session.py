@@ -19,6 +19,7 @@ from ..wire.messages import (
     EndThread,
     ErrorEffects,
     Interrupt,
+    Notice,
     Op,
     QueryErrorEffects,
     Request,
@@ -79,6 +80,7 @@ class Session:
         self.try_flush = self._queue.try_flush
         self.throttle = self._queue.flush_if_due  # Waits if the worker is too far behind.
         self.position, self.ops = self._queue.position, self._queue.ops
+        self.ops_of_others = self._queue.ops_of_others
         self.release = self._queue.release  # The callback of this session's `HandleRef`s.
         self.lane = self._queue, self._queue.items  # The compiled core's `submit`.
         self.facts = handshake.start_worker(self._connection, threads, timeout, heartbeat)
@@ -97,6 +99,10 @@ class Session:
     def new_handle(self, holder: object) -> int:
         """A handle that the worker frees when `holder` dies."""
         return bind_handle(holder, next_handle(), self, self.release)
+
+    def notify(self, notice: Notice) -> None:
+        """Send it at once, ahead of the commands that are queued."""
+        self._connection.notify(notice.as_json())
 
     def refuse_in_capture(self, what: str) -> None:
         if self.thread().is_capturing:
@@ -157,11 +163,11 @@ class Session:
                 if not ticket.arrived:
                     self._connection.wait_until(lambda: ticket.arrived, ticket.signal, spin=0)
             self._queue.start_brief()
-            if counted and (delay := self._queue.compressor.round_trip) > advice.NOTICEABLE_SECONDS:
+            if counted and (delay := self.round_trip) > advice.NOTICEABLE_SECONDS:
                 advice.note_round_trip(min(delay, time.perf_counter() - start))
         except BaseException:
             if ticket.is_interruptible and not ticket.arrived:
-                self._connection.notify(Interrupt(ticket.handle).as_json())
+                self.notify(Interrupt(ticket.handle))
             raise
         return ops
 
@@ -211,6 +217,11 @@ class Session:
     def drain(self) -> None:
         """Wait until the worker has run all that is queued. It raises no late error."""
         self.ask(Echo(b""))
+
+    @property
+    def round_trip(self) -> float:
+        """In seconds, as measured at the start. It is 0 for a worker on this machine."""
+        return self._queue.compressor.round_trip
 
     @property
     def has_unconfirmed_work(self) -> bool:

@@ -17,5 +17,8 @@ def paired_chunks(remote: Tensor, local: Tensor) -> Iterator[tuple[Tensor, Tenso
     if not remote.is_contiguous():
         order = memory_order(remote.shape, remote.stride())
         pair = [tensor.permute(order) for tensor in pair]
+    if remote.nbytes > CHUNK_BYTES and all(tensor.is_contiguous() for tensor in pair):
+        # As its storage is cut, so that chunks are the same ones whatever the shape.
+        pair = [tensor.view(-1) for tensor in pair]
     limit = CHUNK_BYTES // remote.itemsize
     return zip(chunks(pair[0], limit), chunks(pair[1], limit), strict=True)

@@ -1,6 +1,7 @@
 """The client's half of the worker's cache of weights.
 
-An entry may have been damaged or evicted, so its bytes stay here until the worker has read it.
+An entry may have been damaged or evicted, and the hub may fail, so a chunk's bytes stay here until
+the worker has read them.
 """
 
 import threading
@@ -11,6 +12,8 @@ from ..session.connection import Ticket
 from ..session.session import Session
 from ..wire.frames import Buffer
 from ..wire.messages import LISTED_DIGITS, Echo, ListCache
+from .hub_fetches import HubFetches
+from .hub_files import Clue
 
 _GROUP_BYTES = 64 << 20
 _MOST_GROUPS = 4
@@ -19,20 +22,21 @@ _MOST_GROUPS = 4
 class PendingChunks:
     def __init__(self, session: Session, folder: str) -> None:
         self._session, self._folder = session, folder
+        self._hub = HubFetches(session)
         self._known: set[str] | None = None
         self._open: dict[str, Buffer] = {}
         self._open_bytes = 0
         self._closed: deque[tuple[Ticket, dict[str, Buffer]]] = deque()
         self._lock = threading.RLock()
 
-    def offer(self, key: str, data: Buffer, use: Callable[[], None]) -> bool:
-        """If the worker has these bytes, call `use` to queue the command that reads its copy."""
+    def offer(self, key: str, data: Buffer, clue: Clue, use: Callable[[], None]) -> bool:
+        """If the worker has or can fetch these bytes, `use` queues the command that reads them."""
         with self._lock:
             if self._known is None:
                 listed = self._session.ask(ListCache(self._folder)).hex()
                 starts = range(0, len(listed), LISTED_DIGITS)
                 self._known = {listed[start : start + LISTED_DIGITS] for start in starts}
-            if key[:LISTED_DIGITS] not in self._known:
+            if key[:LISTED_DIGITS] not in self._known and not self._hub.start(key, data, clue):
                 return False
             self._open[key] = data
             self._open_bytes += len(data)
@@ -60,5 +64,6 @@ class PendingChunks:
 
     def find(self, key: str) -> Buffer:
         """On the thread that reads the link, which must not wait for the lock."""
+        self._hub.note_missing(key)
         groups = self._open, *(group for _, group in self._closed.copy())
         return ChainMap(*groups)[key]

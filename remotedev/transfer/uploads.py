@@ -30,19 +30,14 @@ def upload(destination: Tensor, source: Tensor) -> None:
     dtype = source.dtype if source.itemsize < destination.itemsize else destination.dtype
 
     def send() -> None:
-        pair = destination, source
-        if (
-            destination.nbytes > CHUNK_BYTES
-            and destination.is_contiguous()
-            and source.is_contiguous()
-        ):
-            pair = destination.detach().view(-1), source.detach().view(-1)  # As a storage is cut.
-        for remote, local in paired_chunks(*pair):
+        start = 0
+        for remote, local in paired_chunks(destination, source):
             data = to_bytes(local, dtype)
-            if not weight_cache.upload(remote, source, dtype, data):
+            if not weight_cache.upload(remote, local, dtype, data, source, start):
                 plan, values = _UPLOAD.command(remote, dtype, bytearray)
                 plan.session.submit(tuple(values), data)
             progress.advance(remote.nbytes)
+            start += remote.numel()
 
     with waits.span("upload"):
         if destination.nbytes <= INLINE_BYTES:

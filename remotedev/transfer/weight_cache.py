@@ -15,7 +15,8 @@ from ..ops.planning import Planner
 from ..protocol.tensors import has_parts, meta_of
 from ..tensors import targets
 from ..tensors.storage import owner_of, session_of, tensor_over
-from . import progress
+from . import origins, progress
+from .hub_files import Clue
 
 T = TypeVar("T")
 _LEAST_BYTES = 1 << 12
@@ -42,6 +43,7 @@ class Load:
     """Uploads that are likely to come again. These may use the cache, and add nothing to it."""
 
     keeps = False
+    holds_sources = False  # Whether the weights are sure to come back.
     gradients: frozenset[int] = frozenset()  # Their addresses.
 
     def __init__(self) -> None:
@@ -61,6 +63,16 @@ class PretrainedLoad(Load):
 
     def includes(self, thread: threading.Thread) -> bool:
         return thread not in self._others
+
+
+class WeightsLoad(Load):
+    """A library moves weights without `Module.to`."""
+
+    keeps = True
+
+    def __init__(self, *, holds_sources: bool = False) -> None:
+        super().__init__()
+        self.holds_sources = holds_sources
 
 
 class ModuleLoad(Load):
@@ -116,21 +128,33 @@ def _submit(planner: Planner, chunk: Tensor, dtype: Any, key: str, *blob: bytear
     plan.session.submit((*values, key), *blob)
 
 
-def upload(chunk: Tensor, source: Tensor, dtype: Any, data: bytearray) -> bool:
-    """False if the caller should send the bytes itself."""
+def upload(
+    chunk: Tensor, source: Tensor, dtype: Any, data: bytearray, whole: Tensor, start: int
+) -> bool:
+    """False if the caller should send the bytes itself. `source` is `whole` from `start` on."""
     load = _current() if _loads and len(data) >= _LEAST_BYTES else None
     if not (load and (pending_chunks := owner_of(chunk).session.pending_chunks)):
         return False
-    key = hashlib.sha256(data).hexdigest()
-    if pending_chunks.offer(key, data, lambda: _submit(_UPLOAD_FROM_DISK, chunk, dtype, key)):
+    key, clue = hashlib.sha256(data).hexdigest(), Clue.of(whole, start, dtype, data)
+    is_gradient = _memory_of(source) in load.gradients
+    is_held = not is_gradient and (load.holds_sources or origins.is_offloaded(source))
+    origins.note(chunk, origins.Origin(key, clue, source.detach() if is_held else None))
+    from_disk = functools.partial(_submit, _UPLOAD_FROM_DISK, chunk, dtype, key)
+    if pending_chunks.offer(key, data, clue, from_disk):
         return True
-    if _memory_of(source) in load.gradients or not load.keeps:
+    if is_gradient or not (origins.came_back_unchanged(source) or load.keeps):
         place = chunk.storage_offset(), meta_of(chunk)
         vars(chunk.untyped_storage()).setdefault("not_kept", {})[place] = dtype, key
         return False
     _submit(_UPLOAD_AND_KEEP, chunk, dtype, key, data)
     pending_chunks.note_kept(key)
     return True
+
+
+def note_download(destination: Tensor, *, unchanged: bool) -> None:
+    """Weights that a move has brought back are likely to go and come back again."""
+    if _loads and _current() and destination.nbytes >= _LEAST_BYTES:
+        origins.mark_offloaded([destination], unchanged=unchanged)
 
 
 def keep_loaded(load: Load, tensors: Iterable[Any]) -> None:

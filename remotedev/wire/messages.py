@@ -341,6 +341,18 @@ class ListCache(Request[bytes]):
 
 
 @dataclass
+class FindHubFile(Request[bool]):
+    """Whether the worker can read this file of the Hugging Face Hub. `number` then names it."""
+
+    ignores_errors = True
+    number: int
+    endpoint: str  # The client's, for a worker that has none of its own.
+    repo: str
+    commit: str
+    name: str
+
+
+@dataclass
 class QueryErrorEffects(Request[ErrorEffects | None]):
     """The answer is None unless raising these errors leaves this thread with none."""
 
@@ -563,7 +575,7 @@ class Warned(Event):
 
 @dataclass
 class Missing(Event):
-    """The cache lacks an entry that it listed."""
+    """The cache lacks an entry that it listed, or that the hub was to give."""
 
     key: str
 
@@ -593,6 +605,18 @@ class Interrupt(Notice):
 @dataclass
 class Supply(Notice):
     """Its blob is the entry that was missing."""
+
+
+@dataclass
+class FetchChunk(Notice):
+    """An upload will need this entry, which is a range of a hub's file cast to `dtype`."""
+
+    key: str
+    file: int
+    offset: int
+    nbytes: int
+    stored: str
+    dtype: str
 
 
 @dataclass

@@ -30,7 +30,9 @@ from .python.calls import Calls
 from .results import run_and_describe
 from .runner import Runner, Unreadable, undecodable
 from .store import Store
+from .transfer import downloads
 from .transfer.disk_cache import DiskCache
+from .transfer.hub import Hub
 from .transfer.peer import Copies
 
 _ONE_ELEMENT = torch.zeros((), dtype=torch.int64)
@@ -53,8 +55,13 @@ class Executor:
         self._events = events = Events(store)
         calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
-        cache = DiskCache(port.ask_for_entry)
-        self._functions = {
+        hub = Hub()
+        cache = DiskCache(port.ask_for_entry, hub)
+        port.handlers[m.FetchChunk] = cache.fetch_ahead
+        self._late_replies = downloads.LateReplies(port)
+        self._functions: dict[str, Callable[..., Any]] = {
+            "download_if_changed": downloads.download_if_changed,
+            "download_later": downloads.download_later,
             "upload_and_keep": cache.upload_and_keep,
             "keep_on_disk": cache.keep_on_disk,
             "upload_from_disk": cache.upload_from_disk,
@@ -87,7 +94,7 @@ class Executor:
             m.ProfilerMark: events.mark,
             m.Send: copies.send,
             m.Receive: copies.receive,
-            m.Synchronize: _plain(lambda _: own.synchronize()),
+            m.Synchronize: _plain(self._synchronize),
             m.QueryErrorEffects: _plain(lambda r: failures.assess(r.ids, r.in_full)),
             m.RecordEvent: _plain(lambda r: (events.record_event(r), bool(failures.pending))),
             m.QueryEvent: _plain(events.query_event),
@@ -99,7 +106,7 @@ class Executor:
             m.HasOperator: _plain(lambda r: functions.has_operator(r.name, r.modules)),
             m.RunTrial: _plain(lambda r: trials.run_for_reply(r.name, r.device)),
             m.BeginCapture: _plain(self._begin_capture),
-            m.EndCapture: _plain(lambda _: self._captures.pop(failures.thread).finish()),
+            m.EndCapture: _plain(self._end_capture),
             m.Replay: self._replay,
             m.Collective: Collectives(store, failures, self._fail).run,
             m.DescribeHost: _plain(lambda r: member.describe(name, r.device)),
@@ -109,6 +116,7 @@ class Executor:
             m.JoinGroup: _plain(lambda r: table[r.group].join(r)),
             m.Echo: _plain(lambda _: None),
             m.ListCache: _plain(cache.open),
+            m.FindHubFile: _plain(hub.find),
             Call: calls.run,
             CallAhead: calls.run,
         }
@@ -210,6 +218,10 @@ class Executor:
         self._store.table[command.ticket].bind(command.storages, command.objects)
         self._failures.note_made([handle for _, handle in command.storages])
 
+    def _synchronize(self, _: m.Synchronize) -> None:
+        self._devices.synchronize()
+        self._late_replies.finish()  # The client may be about to close the link.
+
     def _end_thread(self, _: m.EndThread) -> None:
         self._captures.pop(self._failures.thread, None)
         self._failures.end_thread()
@@ -218,6 +230,10 @@ class Executor:
         capture = Capture(self._store, torch.device(request.device), request.pool)
         self._store.table[request.ticket] = capture
         self._captures[self._failures.thread] = capture
+
+    def _end_capture(self, _: m.EndCapture) -> None:
+        self._late_replies.finish()  # Another thread's wait for the GPU would spoil the capture.
+        self._captures.pop(self._failures.thread).finish()
 
     def _capturable(self, handler: Callable[[Any], None], *handles: str) -> Callable[[Any], None]:
         """For a command that a capture records. `handles` are the fields that hold one."""
@@ -284,7 +300,9 @@ class Executor:
         self, ticket: int, op: Any, action: Callable[..., Any], *arguments: Any
     ) -> None:
         try:
-            if answer := action(*arguments):
+            if type(answer := action(*arguments)) is downloads.Copying:
+                return self._late_replies.add(ticket, answer)
+            if answer:
                 return self._port.reply(ticket, *answer)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             return self._port.reply_error(ticket, self._describe(error, op))

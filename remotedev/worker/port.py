@@ -44,6 +44,7 @@ class Source(Protocol):
 class Port:
     def __init__(self, source: Source, write: Callable[[list[Buffer]], object], route: int) -> None:
         self.exchange = Exchange(route, self._notify, self._await_news)
+        self.handlers: dict[type[Notice], Callable[[Any], None]] = {}  # They must not wait.
         self._source = source
         self._write = write
         self._reader = FrameReader(greeted=True)
@@ -151,6 +152,8 @@ class Port:
             self._cancelled.append(notice.ticket)
         elif isinstance(notice, Supply):
             self._supplies.append(blob)
+        elif handler := self.handlers.get(type(notice)):
+            handler(notice)
         else:
             self.exchange.accept(notice, blob)
         self._has_news = True

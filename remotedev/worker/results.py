@@ -15,6 +15,7 @@ from ..protocol.values import Encoder, NotPlain, class_name
 from ..wire import messages
 from .runner import Runner
 from .store import Store
+from .transfer.downloads import Copying
 
 
 class _Cycle(Exception):
@@ -164,7 +165,10 @@ class Results(Encoder):
 
 
 def run_and_describe(store: Store, runner: Runner, command: messages.Op) -> tuple[Any, ...]:
-    """Run an op that the client waits for. Returns its reply's value, and perhaps a blob."""
+    """Run an op that the client waits for. Returns its reply's value, and perhaps a blob.
+
+    A `Copying` stands for a reply that is not ready.
+    """
     args, kwargs = runner.arguments(command)
     written = runner.written(args, kwargs) if runner.template.written else []
     before = list(map(placement, written))
@@ -174,6 +178,8 @@ def run_and_describe(store: Store, runner: Runner, command: messages.Op) -> tupl
             return (value,)
         if type(value) is bytearray:
             return None, value
+        if type(value) is Copying:
+            return value
     if any(torch.is_tensor(item) and not is_describable(item) for item in leaves_of(value)):
         raise NotImplementedError(
             "remote devices do not support quantized or mkldnn tensors. Use them in dev.run()."

@@ -31,6 +31,7 @@ from .unrolling import unrolled
 
 Getter = Callable[[Op], Any]
 _CALLS_BEFORE_UNROLLING = 3
+_READS = "aten::_local_scalar_dense", "download", "download_if_changed", "download_later"
 
 
 class Runner:
@@ -41,7 +42,7 @@ class Runner:
         if template.autocast:
             self.function = partial(_autocasting, self.device.type, template.autocast, function)
         self.waits = template.outputs is None
-        self.is_read = template.op in ("aten::_local_scalar_dense", "download")
+        self.is_read = template.op in _READS
         self.tensors: list[
             tuple[int, TensorMeta, bool]
         ] = []  # Position in a command, and if written.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...native.base import is_remote
-from ...transfer import weight_cache
+from ...transfer import hub_files, weight_cache
 
 
 class _Moving:
@@ -45,6 +45,7 @@ def accept_remote_devices(original: Any) -> Any:
         def __call__(
             cls, filename: Any, framework: str, device: Any = "cpu", **options: Any
         ) -> Any:
+            hub_files.note_opened(filename)
             if not is_remote(device):
                 return original(filename, framework, device, **options)
             return _Moving(original(filename, framework, "cpu", **options), torch.device(device))

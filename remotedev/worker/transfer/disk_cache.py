@@ -1,10 +1,17 @@
-"""Keeps uploaded weights on disk, by their hashes. Any fault of the disk only costs an upload."""
+"""Keeps uploaded weights on disk, by their hashes. Any fault of the disk only costs an upload.
+
+An entry's time of modification is its rank, and the lowest is evicted first. A later worker's
+entries rank higher, and each worker's rank lower the later it used them. A rerun needs them in the
+same order, so a model that is larger than the cache keeps its first part there.
+"""
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +19,8 @@ import torch
 
 from ...protocol.tensors import to_bytes
 from ...wire.frames import Buffer
-from ...wire.messages import LISTED_DIGITS, ListCache
+from ...wire.messages import LISTED_DIGITS, FetchChunk, ListCache
+from .hub import Hub
 from .uploads import upload
 
 _DEFAULT_MB = 20_000
@@ -21,9 +29,12 @@ _OURS = re.compile(r"[0-9a-f]{64}(\.\d+\.part)?")  # Nothing else in the folder 
 
 
 class DiskCache:
-    def __init__(self, ask_client: Callable[[str], Buffer]) -> None:
-        self._ask_client = ask_client
+    def __init__(self, ask_client: Callable[[str], Buffer], hub: Hub) -> None:
+        self._ask_client, self._hub = ask_client, hub
         self._size = 0
+        self._is_full = False  # Of entries that outrank any new one.
+        self._next_rank = itertools.count(time.time_ns(), -1000).__next__
+        self._ranks: dict[str, int] = {}
 
     def open(self, request: ListCache) -> bytes:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -34,22 +45,28 @@ class DiskCache:
         self._limit = int(limit) * 10**6
         return bytes.fromhex("".join(name[:LISTED_DIGITS] for name in self._evict(self._limit)))
 
-    def _evict(self, limit: int) -> list[str]:
-        """Drop the entries that were used longest ago. Returns those that remain."""
+    def _evict(self, limit: int, below: float = float("inf")) -> list[str]:
+        """Drop the lowest entries, but only those below a rank. Returns those that remain."""
         entries = []
         with contextlib.suppress(OSError):
             for entry in os.scandir(self._folder):
                 with contextlib.suppress(OSError):  # Another worker may be evicting too.
                     if _OURS.fullmatch(entry.name):
-                        entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
+                        # A file system may round the time.
+                        rank = self._ranks.get(entry.name) or entry.stat().st_mtime_ns
+                        entries.append((rank, entry.stat().st_size, entry.name))
         entries.sort(reverse=True)
         self._size = sum(size for _, size, _ in entries)
-        while self._size > limit:
+        while self._size > limit and entries[-1][0] < below:
             _, size, name = entries.pop()
             self._size -= size
             with contextlib.suppress(OSError):
                 (self._folder / name).unlink()
         return [name for _, _, name in entries if "." not in name]
+
+    def _note_use(self, key: str) -> None:
+        rank = self._ranks.setdefault(key, self._next_rank())
+        os.utime(self._folder / key, ns=(rank, rank))
 
     def upload_and_keep(
         self, target: torch.Tensor, dtype: torch.dtype, key: str, data: Buffer
@@ -61,29 +78,44 @@ class DiskCache:
         if hashlib.sha256(data := to_bytes(source, dtype)).hexdigest() == key:
             self._keep(key, data)
 
+    def _has_room(self, nbytes: int) -> bool:
+        if self._size + nbytes > self._limit >= nbytes and not self._is_full:
+            self._evict(max(0, self._limit * 9 // 10 - nbytes), below=self._next_rank())
+            self._is_full = self._size + nbytes > self._limit
+        free = shutil.disk_usage(self._folder).free - _SPARED_BYTES
+        return nbytes <= min(self._limit - self._size, free)
+
     def _keep(self, key: str, data: Buffer) -> None:
-        if self._size + len(data) > self._limit:
-            self._evict(max(0, self._limit * 9 // 10 - len(data)))
         draft = self._folder / f"{key}.{os.getpid()}.part"
         try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            if len(data) <= min(self._limit, shutil.disk_usage(self._folder).free - _SPARED_BYTES):
+            if not self._folder.exists():
+                self._size, self._is_full = 0, False
+                self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if self._has_room(len(data)):
                 with open(
                     draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)
                 ) as file:
                     file.write(data)
                 draft.replace(self._folder / key)
                 self._size += len(data)
+                self._note_use(key)
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
+    def fetch_ahead(self, chunk: FetchChunk) -> None:
+        if not os.path.exists(self._folder / chunk.key):
+            self._hub.start(chunk)
+
     def upload_from_disk(self, target: torch.Tensor, dtype: torch.dtype, key: str) -> None:
+        if fetched := self._hub.take(key):
+            return self.upload_and_keep(target, dtype, key, fetched)
         data = bytearray(target.numel() * dtype.itemsize)
         with contextlib.suppress(OSError), open(self._folder / key, "rb") as file:
             file.readinto(data)
-            os.utime(self._folder / key)
+            self._note_use(key)
         if hashlib.sha256(data).hexdigest() == key:
             upload(target, dtype, data)
         else:
+            self._is_full = False  # The folder may have been cleared.
             self.upload_and_keep(target, dtype, key, self._ask_client(key))
