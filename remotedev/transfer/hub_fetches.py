@@ -8,7 +8,7 @@ from ..session.session import Session
 from ..wire.frames import Buffer
 from ..wire.messages import FetchChunk, FindHubFile
 from . import hub_files
-from .hub_files import Clue, HubFile
+from .hub_files import Clue, HubFile, Span
 
 _RETRY_SECONDS = 60.0  # A large model should not cross the link for one bad moment.
 
@@ -25,21 +25,27 @@ class HubFetches:
         self._numbers: dict[HubFile, int] = {}
         self._found: set[HubFile] = set()
         self._failed_at: dict[HubFile, float] = {}
-        self._files: dict[str, HubFile] = {}  # By the key of each chunk that was started.
+        self._spans: dict[str, Span] = {}  # By the key of each chunk that was started.
 
     def start(self, key: str, data: Buffer, clue: Clue) -> bool:
         """Whether the worker is now fetching exactly these bytes."""
+        span = self._spans.get(key)
+        if not (span and span.file in self._found) and not (span := self._search(data, clue)):
+            return False
+        self._spans[key] = span
+        place = self._numbers[span.file], span.offset, span.nbytes
+        self._session.notify(FetchChunk(key, *place, str(span.stored), str(clue.dtype)))
+        return True
+
+    def _search(self, data: Buffer, clue: Clue) -> Span | None:
         spans, size = hub_files.candidates(clue), clue.dtype.itemsize
         if spans and data[size:] == data[:-size]:  # Zeros or ones are no sign of where it is from.
-            return False
+            return None
         for span in spans:
-            file = span.file
-            if self._may_try(file) and span.read(clue.dtype) == data and self._is_found(file):
-                self._files[key] = file
-                place = self._numbers[file], span.offset, span.nbytes
-                self._session.notify(FetchChunk(key, *place, str(span.stored), str(clue.dtype)))
-                return True
-        return False
+            is_same = self._may_try(span.file) and span.read(clue.dtype) == data
+            if is_same and self._is_found(span.file):
+                return span
+        return None
 
     def _may_try(self, file: HubFile) -> bool:
         return time.monotonic() > self._failed_at.get(file, -_RETRY_SECONDS) + _RETRY_SECONDS
@@ -56,6 +62,6 @@ class HubFetches:
 
     def note_missing(self, key: str) -> None:
         """The worker asks for each such chunk in turn, which is slower than a plain upload."""
-        if file := self._files.get(key):
-            self._found.discard(file)
-            self._failed_at[file] = time.monotonic()
+        if span := self._spans.get(key):
+            self._found.discard(span.file)
+            self._failed_at[span.file] = time.monotonic()

@@ -53,7 +53,8 @@ class Span(NamedTuple):
         """Some of its elements, if it has them and they may have been cast to `dtype`."""
         stored = self.stored or dtype
         size = stored.itemsize
-        if (start + count) * size > self.nbytes or (self.stored and not dtype.is_floating_point):
+        can_cast = self.stored is None or dtype in _DTYPES.values()
+        if (start + count) * size > self.nbytes or not can_cast:
             return None
         return Span(self.file, self.offset + start * size, count * size, stored)
 
@@ -104,7 +105,6 @@ def _archive(file: HubFile) -> Iterator[tuple[Group, Span]]:
 _READERS = {".safetensors": _safetensors} | dict.fromkeys(
     (".bin", ".ckpt", ".pt", ".pth"), _archive
 )
-_MALFORMED = OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile
 
 
 class _Index:
@@ -120,7 +120,7 @@ class _Index:
         for path in sorted(snapshot.rglob("*")):
             if reader := _READERS.get(path.suffix):
                 file = HubFile(path, repo, snapshot.name, path.relative_to(snapshot).as_posix())
-                with contextlib.suppress(*_MALFORMED):
+                with contextlib.suppress(Exception):  # It may be anything, and is not ours.
                     for group, span in reader(file):
                         self._spans[group].append(span)
 

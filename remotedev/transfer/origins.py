@@ -4,7 +4,7 @@ Both ends check the hash, so any change to either copy only costs the download.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -55,11 +55,10 @@ def forget(chunk: Tensor) -> None:
     vars(chunk.untyped_storage()).get("origins", {}).pop(_place(chunk), None)
 
 
-def mark_offloaded(tensors: Iterable[Tensor], *, unchanged: bool = False) -> None:
-    """These weights have left a device, or will. `unchanged`: they came back as they went."""
-    for tensor in tensors:
-        if tensor.is_cpu and not (has_parts(tensor) or is_wrapper(tensor)):
-            vars(tensor.untyped_storage())["offloaded"] = unchanged
+def mark_offloaded(tensor: Tensor, *, unchanged: bool = False) -> None:
+    """This weight has left a device, or will. `unchanged` says that it came back as it went."""
+    if tensor.is_cpu and not (has_parts(tensor) or is_wrapper(tensor)):
+        vars(tensor.untyped_storage()).setdefault("offloaded", unchanged)
 
 
 def is_offloaded(source: Tensor) -> bool:

@@ -154,7 +154,7 @@ def upload(
 def note_download(destination: Tensor, *, unchanged: bool) -> None:
     """Weights that a move has brought back are likely to go and come back again."""
     if _loads and _current() and destination.nbytes >= _LEAST_BYTES:
-        origins.mark_offloaded([destination], unchanged=unchanged)
+        origins.mark_offloaded(destination, unchanged=unchanged)
 
 
 def keep_loaded(load: Load, tensors: Iterable[Any]) -> None:

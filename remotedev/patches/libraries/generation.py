@@ -75,7 +75,7 @@ class _Lookahead:
         ):
             if self._take_oldest(streamer):
                 return True
-        return False
+        return length >= self._max_length
 
     def _first_step(self, streamer: Any, length: int) -> bool:
         """It is waited for. Its reply, and what it did here, say how far we may run ahead."""

@@ -23,7 +23,8 @@ def load_tensor(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @around
 def offload_module(original: Any, hook: Any, module: nn.Module) -> Any:
-    origins.mark_offloaded(_weights_of(module))
+    for tensor in _weights_of(module):
+        origins.mark_offloaded(tensor)
     return original(hook, module)
 
 
