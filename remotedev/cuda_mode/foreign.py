@@ -117,14 +117,16 @@ def uses_torch(path: str | None) -> bool:
         return contents.find(b"libc10.") >= 0 or contents.find(b"libtorch") >= 0
 
 
-def declare(schema: str, is_differentiable: bool) -> None:
+def declare(schema: str, is_differentiable: bool, on_cpu: Callable[..., Any]) -> None:
     """Define an op whose library is only on the worker."""
     name = schema.partition("(")[0]
     if not describe_op(name).count("schema: " + name):
         _declared.append(library := torch.library.Library(OpName.of(name).namespace, "FRAGMENT"))
-        library.define(schema)
+        library.define(schema.partition("::")[2])
         _claim(name, "CUDA")
+        _claim(name, "CPU", on_cpu)
         if is_differentiable:
+            _claim(name, "AutogradCPU", on_cpu)
             _claim(name, "AutogradCUDA", functools.partial(_run_composite, name))
 
 

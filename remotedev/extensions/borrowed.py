@@ -49,8 +49,15 @@ def fetch(package: str) -> str:
 def _load_library(original: Any, path: Any) -> None:
     if _root().resolve() not in Path(path).resolve().parents:
         return original(path)  # type: ignore[no-any-return]
-    for schema, is_differentiable in json.loads(Path(path).read_text()):
-        foreign.declare(schema, is_differentiable)
+    _declare(json.loads(Path(path).read_text()))
+
+
+def _declare(operators: list[tuple[str, bool]]) -> None:
+    for schema, is_differentiable in operators:
+        name = schema.partition("(")[0].replace("::", ".")
+        foreign.declare(
+            schema, is_differentiable, _function(f"ops.{name}", {"__module__": "torch"})
+        )
 
 
 def watch_libraries() -> None:
@@ -62,8 +69,7 @@ def fill(name: str, described: str) -> None:
     members, operators = json.loads(described)
     if members is None:  # The worker could not import it. It says why, or now it can.
         members = calling.on_worker(targets.resolve(), "members", name)
-    for schema, is_differentiable in operators:
-        foreign.declare(schema, is_differentiable)
+    _declare(operators)
     _fill(sys.modules[name], members)
 
 
