@@ -124,7 +124,8 @@ def declare(schema: str, is_differentiable: bool, on_cpu: Callable[..., Any]) ->
         _declared.append(library := torch.library.Library(OpName.of(name).namespace, "FRAGMENT"))
         library.define(schema.partition("::")[2])
         _claim(name, "CUDA")
-        _claim(name, "CPU", on_cpu)
+        takes_tensors = "Tensor" in schema.rpartition("->")[0]
+        _claim(name, "CPU" if takes_tensors else "CompositeExplicitAutograd", on_cpu)
         if is_differentiable:
             _claim(name, "AutogradCPU", on_cpu)
             _claim(name, "AutogradCUDA", functools.partial(_run_composite, name))

@@ -17,6 +17,7 @@ from typing import Any
 
 from ..cuda_mode import foreign
 from ..internals import breaks_graphs
+from ..kernels import custom_ops
 from ..launching import BORROWED_FOLDER
 from ..native.build import cache_folder
 from ..patches.patch import Patch, apply, around
@@ -49,15 +50,20 @@ def fetch(package: str) -> str:
 def _load_library(original: Any, path: Any) -> None:
     if _root().resolve() not in Path(path).resolve().parents:
         return original(path)  # type: ignore[no-any-return]
-    _declare(json.loads(Path(path).read_text()))
+    package = Path(path).resolve().relative_to(_root().resolve()).parts[1]
+    _declare(package, json.loads(Path(path).read_text()))
 
 
-def _declare(operators: list[tuple[str, bool]]) -> None:
+def _declare(module: str, operators: list[tuple[str, bool]]) -> None:
     for schema, is_differentiable in operators:
-        name = schema.partition("(")[0].replace("::", ".")
-        foreign.declare(
-            schema, is_differentiable, _function(f"ops.{name}", {"__module__": "torch"})
-        )
+        name = schema.partition("(")[0]
+        custom_ops.modules_of.setdefault(name, []).append(module)
+        foreign.declare(schema, is_differentiable, partial(_call_operator, name))
+
+
+def _call_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    custom_ops.require_on_worker(name, args)
+    return calling.call("torch:ops." + name.replace("::", "."), args, kwargs)
 
 
 def watch_libraries() -> None:
@@ -69,7 +75,7 @@ def fill(name: str, described: str) -> None:
     members, operators = json.loads(described)
     if members is None:  # The worker could not import it. It says why, or now it can.
         members = calling.on_worker(targets.resolve(), "members", name)
-    _declare(operators)
+    _declare(name, operators)
     _fill(sys.modules[name], members)
 
 

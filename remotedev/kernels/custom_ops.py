@@ -20,7 +20,7 @@ from ..wire.messages import HasOperator
 from . import composites
 
 _libraries: dict[str, torch.library.Library] = {}
-_modules: dict[str, list[str]] = {}  # Of the ops that have a Python body.
+modules_of: dict[str, list[str]] = {}  # Where it is known which module defines an op.
 _found: weakref.WeakKeyDictionary[Session, dict[str, bool]] = weakref.WeakKeyDictionary()
 
 
@@ -30,7 +30,7 @@ def _defining_modules(name: str) -> list[str]:
     modules = {
         vars(m).get("__file__"): n for n, m in list(sys.modules.items()) if type(m) is type(sys)
     }
-    guesses = [*(modules.get(file) for file in files), OpName.of(name).namespace]
+    guesses = [*modules_of.get(name, ()), *map(modules.get, files), OpName.of(name).namespace]
     for library in torch.ops.loaded_libraries:
         packages = (modules.get(str(folder / "__init__.py")) for folder in Path(library).parents)
         guesses.append(next(filter(None, packages), None))
@@ -45,18 +45,18 @@ def modules_defining(functions: Iterable[Any]) -> list[str]:
         module
         for name in dict.fromkeys(names)
         if OpName.of(name).namespace not in ("aten", "prims")
-        for module in (*_modules.get(name, ()), *_defining_modules(name))
+        for module in _defining_modules(name)
     ]
 
 
-def _worker_has(name: str, arguments: Any, *modules: str) -> bool:
+def _worker_has(name: str, arguments: Any) -> bool:
     devices = (tensor.device for tensor in tensors_in(arguments))
     session = targets.resolve(
         next((d for d in devices if d.type == targets.TYPE.name), None)
     ).session
     known = _found.setdefault(session, {})
     if name not in known:
-        known[name] = session.ask(HasOperator(name, [*modules, *_defining_modules(name)]))
+        known[name] = session.ask(HasOperator(name, _defining_modules(name)))
     return known[name]
 
 
@@ -100,13 +100,13 @@ def autocasting(name: str) -> Callable[..., Any]:
 def route(definition: Any) -> None:
     """For a `torch.library.custom_op`, whose one Python body may be meant for every device."""
     name, module, _ = internals.custom_op_facts(definition)
-    modules = _modules[name] = [module] if module and module != "__main__" else []
+    modules_of[name] = [module] if module else []
     if OpName.of(name).namespace == "streams":
         return  # Dynamo's own, which look up this process's streams and events by number.
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         has_generic_body = internals.custom_op_facts(definition)[2]
-        if _worker_has(name, [args, list(kwargs.values())], *modules) or not has_generic_body:
+        if _worker_has(name, [args, list(kwargs.values())]) or not has_generic_body:
             return generic(name)(*args, **kwargs)
         # The body's own ops stream to the worker, as they would run on a local GPU.
         key = internals.Key.CompositeExplicitAutograd

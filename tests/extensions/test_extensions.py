@@ -81,7 +81,7 @@ def test_a_package_that_only_the_worker_has_or_that_both_ends_have(site, tmp_pat
     assert total.value == 2 and isinstance(total, compiled.Total)
     cubed = torch.ops.scaling.cube(here := torch.ones(1, requires_grad=True))
     assert cubed.is_cpu and torch.autograd.grad(cubed, here)[0] == 3
-    child = "import scaling_cuda, torch; assert scaling_cuda.cube(torch.ones(1).cuda()) == 1"
+    child = "import scaling_cuda, torch; assert torch.ops.scaling.cube(torch.ones(1)) == 1"
     subprocess.run([sys.executable, "-c", child], check=True)
     """
     flags = "--env", f"PYTHONPATH={site}", "--from-worker", "scaling-kernels"
