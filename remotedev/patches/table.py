@@ -309,6 +309,11 @@ PATCHES = [
         "it would wait at each token of a padded batch",
         generation.ignore_causal_mask,
     ),
+    Patch(
+        "transformers.masking_utils:create_bidirectional_mask",
+        "it would wait at each token of an encoder-decoder",
+        generation.bidirectional_mask,
+    ),
     _ForRemote(
         "transformers.utils.import_utils:is_torch_bf16_gpu_available",
         "it has a list of device types",

@@ -153,7 +153,7 @@ def _current_index() -> _Index:
         for repo in folder.glob("models--*"):
             for changed_by_downloads in "blobs", "snapshots":
                 with contextlib.suppress(OSError):
-                    state.append(os.stat(f"{repo}/{changed_by_downloads}").st_mtime_ns)
+                    state.append((repo, os.stat(f"{repo}/{changed_by_downloads}").st_mtime_ns))
     return _index(folders, tuple(state))
 
 

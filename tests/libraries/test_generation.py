@@ -17,12 +17,16 @@ MODERN = LAYERS | {"intermediate_size": 16, "num_key_value_heads": 1, "initializ
 CONFIGS = {
     "llama": transformers.LlamaConfig(**MODERN),
     "sliding": transformers.MistralConfig(sliding_window=14, **MODERN),
+    "growing rope": transformers.LlamaConfig(
+        max_position_embeddings=8, rope_parameters={"rope_type": "dynamic", "factor": 2.0}, **MODERN
+    ),
     "short": transformers.GPT2Config(max_position_embeddings=14, initializer_range=0.5, **LAYERS),
     "t5": transformers.T5Config(
         d_ff=16, d_kv=8, num_decoder_layers=1, decoder_start_token_id=0, **LAYERS
     ),
 }
 PROMPTS = {"input_ids": torch.tensor([[5, 6, 7, 8]])}
+MASKED = PROMPTS | {"attention_mask": torch.ones(1, 4, dtype=torch.long)}
 PADDED = {"input_ids": torch.tensor([[5, 6, 7, 8], [0, 0, 9, 3]])}
 PADDED["attention_mask"] = (PADDED["input_ids"] > 0).long()
 
@@ -68,7 +72,7 @@ def stops_after(model, count, prompts=PROMPTS, **options):
 def state_of(cache, device):
     cache = getattr(cache, "self_attention_cache", cache)
     assert all(layer.keys.is_contiguous() or layer.is_sliding for layer in cache.layers)
-    layers = [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers]
+    layers = [(layer.keys, layer.values, int(layer.get_seq_length())) for layer in cache.layers]
     return layers, torch.rand(3, device=device)
 
 
@@ -88,6 +92,9 @@ def assert_plain(dev, model, run):
         ("llama", PROMPTS, 4, {"pad_token_id": 200}),
         ("llama", PROMPTS, 3, {"suppress_tokens": list(range(6, 200)), "no_repeat_ngram_size": 1}),
         ("t5", PADDED, 5, {}),
+        ("t5", MASKED, 5, {}),
+        ("growing rope", PROMPTS, 6, {}),
+        ("llama", PROMPTS, 5, {"cache_implementation": "static", "disable_compile": True}),
     ],
 )
 def test_everything_is_as_after_a_plain_run(dev, name, prompts, count, options):
@@ -105,9 +112,11 @@ def test_everything_is_as_after_a_plain_run(dev, name, prompts, count, options):
     assert_plain(dev, model, run)
 
 
-@pytest.mark.parametrize("prompts", [PROMPTS, PADDED])
-def test_it_waits_a_few_times_and_streams_as_it_goes(dev, prompts):
-    model, queued = made("llama").to(dev), []
+@pytest.mark.parametrize(
+    ("name", "prompts"), [("llama", PROMPTS), ("llama", PADDED), ("t5", MASKED), ("t5", PADDED)]
+)
+def test_it_waits_a_few_times_and_streams_as_it_goes(dev, name, prompts):
+    model, queued = made(name).to(dev), []
     generate(model, prompts, max_new_tokens=2, eos_token_id=200)
     streamer = Streamer(lambda _: queued.append(dev.stats()["ops"]))
     with counting(dev) as grown:

@@ -13,7 +13,7 @@ from remotedev import RemoteDevice
 from remotedev.transfer import pending_chunks
 
 from ..support import assert_same, counting
-from ..transfer.test_narrow_links import connected
+from ..transfer.test_weights import connected
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,18 @@ from torch import nn
 
 import remotedev
 from remotedev import RemoteDevice
+from remotedev.session.compression import Compressor
+from remotedev.transfer import hub_fetches
 
 from .. import mock_hub
 from ..support import assert_same, bad_lookup, counting
-from .test_narrow_links import connected
+from . import test_narrow_links
+
+
+def connected(**options):
+    """A busy machine would seem to have a slow link, and compression would change the counts."""
+    with mock.patch.object(Compressor, "measure"):
+        return test_narrow_links.connected(**options)
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +123,14 @@ def test_a_faulty_hub_costs_only_the_upload(far, hub, fault):
     hub.faults[f"org/{fault}"] = fault
     assert 1 < moved(far, published(hub, f"org/{fault}")) < 1.02
     assert moved(far, published(hub, f"org/after-{fault}")) < 0.02
+
+
+def test_a_hub_that_failed_is_tried_again(far, hub, monkeypatch):
+    monkeypatch.setattr(hub_fetches, "_RETRY_SECONDS", -1)
+    model, hub.faults["org/mended"] = published(hub, "org/mended"), "breaks"
+    assert moved(far, model[1]) > 1
+    hub.faults.clear()
+    assert moved(far, model[0]) < 0.02
 
 
 def test_an_offline_worker_uses_only_its_own_hub_cache(far, hub, home):

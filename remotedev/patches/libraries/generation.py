@@ -57,7 +57,9 @@ class _Lookahead:
         self._depth = 0
         self._last_length = 0.0  # The longest sequence that a step which is undone may make.
         self.undone = 0
-        self.has_padding = False
+        self.mask = inputs.get("attention_mask")  # An encoder's, where the model has one.
+        self.has_padding: bool | None = None  # None while that is unknown.
+        self.is_seq2seq = bool(model.config.is_encoder_decoder)
 
     def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
         """As a logits processor. Sampling from the NaNs of an extra step would be an error."""
@@ -79,10 +81,8 @@ class _Lookahead:
 
     def _first_step(self, streamer: Any, length: int) -> bool:
         """It is waited for. Its reply, and what it did here, say how far we may run ahead."""
-        inputs, model = self._inputs, self._model
-        is_seq2seq = model.config.is_encoder_decoder
-        mask = None if is_seq2seq else inputs.get("attention_mask")
-        positions = inputs.get("decoder_position_ids" if is_seq2seq else "position_ids")
+        model, mask = self._model, self.mask
+        positions = self._inputs.get("decoder_position_ids" if self.is_seq2seq else "position_ids")
         wanted = {
             "pad": self._config._pad_token_tensor,
             "position": None if positions is None else positions.max(),
@@ -104,15 +104,14 @@ class _Lookahead:
             )
             self._last_length = min(length + left, self._max_length)
             self._depth = min(1 + math.ceil(session.round_trip / _STEP_SECONDS), _MOST_STEPS_AHEAD)
-            self.has_padding = bool(facts.get("padding"))
+            self.has_padding = bool(facts["padding"]) if "padding" in facts else None
         return False
 
     def _take_oldest(self, streamer: Any) -> bool:
         step = self._due.popleft()
         if self._due and not step.finished.has_arrived():
-            with waits.waiting(
-                "backpressure"
-            ):  # The worker has more to do, so it is no round trip.
+            # The worker has more to do meanwhile, so this is no round trip.
+            with waits.waiting("backpressure"):
                 step.finished.result(counted=False)
         is_last = bool(step.finished.result(counted=not self._due))
         if step.tokens:
@@ -208,8 +207,22 @@ def count_undone(original: Any, check: Any) -> Any:
 @around
 def ignore_causal_mask(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It would ask at every step whether there is padding. A prompt's padding never goes away."""
-    if not torch.compiler.is_compiling() and _thread.current and _thread.current.has_padding:
+    ahead = None if torch.compiler.is_compiling() else _thread.current
+    if ahead and ahead.has_padding and not ahead.is_seq2seq:
         match args:
             case (Tensor() as mask, 1, int(keys), *_) if keys == mask.shape[-1]:
                 return False  # It is one new token, which attends to the whole sequence.
+    return original(*args, **kwargs)
+
+
+@around
+def bidirectional_mask(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It would ask at every step whether the encoder's input has padding."""
+    ahead = None if torch.compiler.is_compiling() else _thread.current
+    if ahead and ahead.has_padding is not None and kwargs.get("attention_mask") is ahead.mask:
+        if ahead.has_padding:
+            kwargs["allow_is_bidirectional_skip"] = False
+        elif (keys := kwargs.get("encoder_hidden_states")) is not None:
+            if keys.shape[:2] == kwargs["attention_mask"].shape:  # A shorter one gets padding.
+                kwargs["attention_mask"] = None
     return original(*args, **kwargs)
