@@ -13,7 +13,7 @@ import remotedev
 from remotedev.tensors import targets
 from tests import slow_link
 
-from . import image_epoch, programs
+from . import image_epoch, models, programs
 
 HOME = 30, 20  # Milliseconds, and Mbit/s each way.
 
@@ -44,22 +44,8 @@ def weights():
             model = programs.language_model()
             if is_rerun:
                 model.transformer.h[0].attn.c_proj.weight.data += 1
-            with connected(HOME, cache=folder):
+            with connected(HOME, cache=folder, env={"HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": folder}):
                 yield cost(model.to)
-
-
-def generation():
-    with connected(HOME):
-        dev = remotedev.RemoteDevice("home")
-        empty, in_one_call = (
-            programs.language_model().to("meta"),
-            dev.create(programs.language_model),
-        )
-        empty.load_state_dict(in_one_call.state_dict(), assign=True)
-        for model in empty, in_one_call:
-            run = programs.generate(model, dev)
-            run()
-            yield cost(lambda _: run())  # noqa: B023
 
 
 def train(dev, batches, model, log):
@@ -106,7 +92,8 @@ def report(only, _):
         "40 steps on token ids at 50 Mbit/s: raw, and compressed": tokens(),
         "100 steps on images: uploads and `item`, and `iterate` and `fetch`": images(HOME),
         "The same at 100 ms": images((100, 20)),
-        "32 tokens from distilgpt2: op by op, and as a `RemoteModule`": generation(),
+        "A first load of distilgpt2: uploaded, and fetched by the worker": models.hub_weights(HOME),
+        "48 tokens from distilgpt2: a wait for each, and plain `generate`": models.generation(HOME),
     }
     print("| Workload | Plain | Better | Ratio of times |\n|---|---|---|---|")
     for name, costs in pairs.items():
