@@ -219,9 +219,10 @@ def symbolic(number: Any) -> Any:
     return number.node.expr if is_symbolic else None if torch.is_tensor(number) else number
 
 
-def hint(size: Any) -> int:
+def hint(number: Any) -> float:
     """Its value in the call that was traced."""
-    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+    kind = float if isinstance(number, torch.SymFloat) else int
+    return kind(number.node.hint if hasattr(number, "node") else number)
 
 
 def work_from_future(future: Any) -> Any:

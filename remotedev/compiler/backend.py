@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from .. import internals
-from . import halves
+from . import graphs, halves
 from .graphs import CannotShip
 from .whole import Whole
 
@@ -24,7 +24,7 @@ def backend(
             f"Inductor's own. It got {options or compiler!r}"
         )
     inductor = internals.inductor_options(mode, options) if compiler else None
-    targets = [str(node.target) for node in graph.graph.nodes]
+    targets = [str(node.target) for node in graphs.all_nodes(graph)]
     if any(target.startswith("streams.") for target in targets):
         return halves.op_by_op(graph.forward, "uses a stream or an event")
     refusal = "launches a Triton kernel"

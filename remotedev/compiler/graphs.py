@@ -37,6 +37,12 @@ class CannotShip(Exception):
     """The graph has a part that only the client can run. The message follows "it"."""
 
 
+def all_nodes(graph: fx.GraphModule) -> list[fx.Node]:
+    """Those of its inner graphs too."""
+    inner = (each for each in graph.modules() if isinstance(each, fx.GraphModule))
+    return [node for module in inner for node in module.graph.nodes]
+
+
 def device_of(values: list[Any], results: list[Any]) -> torch.device:
     """CPU scalars can ride along as inputs."""
     devices = {x.device for x in tensors_in(values) if x.dim() or not x.is_cpu}
@@ -132,7 +138,7 @@ def _name_of(target: Any) -> str:
     if packet := internals.name_of_packet(target):
         return f"{packet}.{ANY_OVERLOAD}"
     name = getattr(target, "__name__", "")
-    for place in f"{getattr(target, '__module__', '')}:", "torch:", "torch:Tensor.":
+    for place in f"{getattr(target, '__module__', '')}:", "torch:", "torch:Tensor.", "torch.cuda:":
         if re.split("[.:]", place)[0] in _EVERYWHERE:
             with contextlib.suppress(AttributeError, ImportError, ValueError):
                 if find_target(place + name) is target:

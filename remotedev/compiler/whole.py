@@ -23,7 +23,7 @@ from ..protocol.trees import tensors_in
 from ..tensors import targets
 from ..tensors.targets import TYPE, Target
 from ..wire.messages import CompileWhole
-from . import graphs
+from . import graphs, halves
 from .graphs import CannotShip
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -38,13 +38,11 @@ def _memory(tensor: Tensor) -> int:
     return storage_identity(tensor.untyped_storage())
 
 
-def _modules(graph: fx.GraphModule) -> list[fx.GraphModule]:
-    return [each for each in graph.modules() if isinstance(each, fx.GraphModule)]
-
-
 class Whole:
     def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]):
-        nodes = [node for module in _modules(graph) for node in module.graph.nodes]
+        self._op_by_op, graph = graph.forward, deepcopy(graph)
+        self._floats = _take_floats(graph.graph)
+        nodes = graphs.all_nodes(graph)
         sources = list(graph.graph.find_nodes(op="placeholder"))
         (returned,) = graph.graph.output_node().args
         given, results = list(map(_value, sources)), list(map(_value, returned))  # type: ignore[arg-type]
@@ -52,6 +50,7 @@ class Whole:
         _check(graph, nodes, given, results)
         self._symbols = [internals.symbolic(each) for each in given]
         self._results = [_describe(each) for each in results]
+        self._expanded = any(isinstance(x, Tensor) and _expanded_dims(x) for x in results)
         self._inputs = list(map(_input, sources, inputs))
         self._options, self._settings = options, internals.compiler_settings()
         self._grad_enabled = torch.is_grad_enabled()
@@ -95,13 +94,18 @@ class Whole:
     def _bindings(self, inputs: Sequence[Any]) -> dict[Any, int]:
         """Dynamo makes each size that may vary an input."""
         return {
-            symbol: n for symbol, n in zip(self._symbols, inputs, strict=True) if type(n) is int
+            symbol: n
+            for symbol, n in zip(self._symbols, inputs, strict=True)
+            if type(n) in (int, float)
         }
 
     def _predict(self, inputs: Sequence[Any], _: Any) -> list[Tensor]:
         bindings, outputs = self._bindings(inputs), []
         for dtype, *layout in (each for each in self._results if type(each) is list):
             shape, strides = (tuple(_evaluate(n, bindings) for n in part) for part in layout)
+            shape = tuple(
+                min(n, 1) if not step else n for n, step in zip(shape, strides, strict=True)
+            )
             strides = without_overlap((dtype, shape, strides, False, False))[2]
             outputs.append(blank(shape, dtype, strides))
         return [*outputs, blank((1,), torch.uint8)] if self._effects.leaves else outputs
@@ -110,6 +114,11 @@ class Whole:
         if (target := targets.resolve(self._index)) not in self._kernels:
             self._effects = self._compile(target)
         effects = self._effects
+        if effects.leaves and remote_autograd.offloads_saved_tensors():
+            reason = "was compiled before the present hooks for saved tensors"
+            return halves.op_by_op(self._op_by_op, reason)(*inputs)  # type: ignore[no-any-return]
+        if self._floats:
+            inputs = tuple(x.item() if n in self._floats else x for n, x in enumerate(inputs))
         with torch.no_grad():
             outputs = self._kernels[target](*inputs)
         internals.increment_versions([inputs[position] for position in effects.versioned])
@@ -122,20 +131,47 @@ class Whole:
             attached = remote_autograd.attach(graph)
             outputs = [x if y is None else y for x, y in zip(outputs, attached, strict=True)]
         torch.set_grad_enabled(effects.grad_enabled)
-        if len(outputs) == len(self._results):
+        if len(outputs) == len(self._results) and not self._expanded:
             return outputs  # type: ignore[no-any-return]
         tensors, bindings = iter(outputs), self._bindings(inputs)
-        return [next(tensors) if type(r) is list else _evaluate(r, bindings) for r in self._results]
+        return [
+            _expand(next(tensors), r[1], bindings) if type(r) is list else _evaluate(r, bindings)
+            for r in self._results
+        ]
+
+
+def _take_floats(graph: fx.Graph) -> set[int]:
+    """Dynamo passes a float that varies as a tensor. The worker's Dynamo wants the float."""
+    found = set()
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        reads = list(node.users)
+        if reads and all(read.target == "item" for read in reads):
+            if isinstance(number := _value(reads[0]), torch.SymFloat) and number.node.has_hint():
+                node.meta = node.meta | {"example_value": number}
+                for read in reads:
+                    read.replace_all_uses_with(node)
+                    graph.erase_node(read)
+                found.add(position)
+    return found
+
+
+def _expanded_dims(tensor: Tensor) -> list[int]:
+    return [dim for dim, stride in enumerate(tensor.stride()) if type(stride) is int and not stride]
+
+
+def _expand(tensor: Tensor, sizes: list[Any], bindings: dict[Any, Any]) -> Tensor:
+    shape = tuple(_evaluate(size, bindings) for size in sizes)
+    return tensor if tensor.shape == shape else tensor.expand(shape)
 
 
 def _check(graph: fx.GraphModule, nodes: list[fx.Node], given: Any, results: Any) -> None:
     if remote_autograd.offloads_saved_tensors() or any(
-        "_checkpoint_context_fn" in module.meta for module in _modules(graph)
+        "_checkpoint_context_fn" in getattr(module, "meta", ()) for module in graph.modules()
     ):
         raise CannotShip("has Python code that decides how activations are kept")
     if any(node.meta.get("unbacked_bindings") or node.target == "item" for node in nodes):
         raise CannotShip("reads a number from a tensor")
-    if not all(isinstance(each, (Tensor, torch.SymInt)) for each in given):
+    if not all(isinstance(each, (Tensor, torch.SymInt, torch.SymFloat)) for each in given):
         raise CannotShip("takes more than tensors and sizes")
     if not all(each is None or isinstance(each, (Tensor, int, *_SYMBOLIC)) for each in results):
         raise CannotShip("returns more than tensors and numbers")
@@ -180,7 +216,7 @@ def _input(node: fx.Node, given: Any) -> Input:
     )
 
 
-def _autocast_type(named: str, enabled: bool, device: torch.device) -> str:
+def _autocast_type(named: Any, enabled: Any, device: torch.device) -> str:
     """A CPU that stands in for CUDA has another policy."""
     if named != TYPE.name or (enabled and TYPE.is_cuda and device.type != "cuda"):
         raise CannotShip(f"uses the autocast of {named}")
@@ -193,11 +229,16 @@ def _spells_device(call: fx.Node) -> bool:
 
 
 def _for_worker(graph: fx.GraphModule, device: torch.device) -> fx.GraphModule:
-    """A copy that returns only tensors, and spells devices as the worker does."""
-    copy = deepcopy(graph)
-    output = copy.graph.output_node()
-    output.args = (tuple(each for each in output.args[0] if isinstance(_value(each), Tensor)),)  # type: ignore[union-attr]
-    for node in (node for module in _modules(copy) for node in module.graph.nodes):
+    """Has it return only tensors, none expanded, and spell devices as the worker does."""
+    output, returned = graph.graph.output_node(), []
+    with graph.graph.inserting_before(output):
+        for each in output.args[0]:  # type: ignore[union-attr]
+            if isinstance(result := _value(each), Tensor):
+                for dim in _expanded_dims(result):
+                    each = graph.graph.call_function(torch.ops.aten.slice.Tensor, (each, dim, 0, 1))
+                returned.append(each)
+    output.args = (tuple(returned),)
+    for node in graphs.all_nodes(graph):
         if node.target is internals.enter_autocast:
             named, dtype, enabled, *rest = node.args
             dtype = dtype or torch.get_autocast_dtype(TYPE.name)
@@ -211,4 +252,4 @@ def _for_worker(graph: fx.GraphModule, device: torch.device) -> fx.GraphModule:
                 node.kwargs = kept
             elif isinstance(node.kwargs.get("device"), (str, int)):
                 node.update_kwarg("device", device)
-    return copy
+    return graph

@@ -32,6 +32,10 @@ def _root() -> Path:
 
 def fetch(package: str) -> str:
     """The folder to import it from."""
+    if "." in package:
+        raise ValueError(
+            f"--from-worker takes a whole package, such as {package.partition('.')[0]}"
+        )
     if package in sys.modules:
         raise ValueError(f"--from-worker cannot take {package}, which remotedev itself needs here")
     target = targets.resolve(0)

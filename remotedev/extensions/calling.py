@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from ..errors import RemoteError, WorkerLost
 from ..protocol.internals import tree_leaves, tree_map
 from ..proxies import calls
 from ..proxies.modules import PROXIES
 from ..proxies.pickling import Packer
 from ..tensors import targets
+from ..tensors.storage import owner_of
 from ..tensors.targets import Target
 
 
@@ -29,9 +31,25 @@ def call(name: str, args: Any, kwargs: Any, otherwise: Target | None = None) -> 
     """`name` is "module:function". It runs where its tensors are, with their writes and history."""
     tensors = tensors_among(args, kwargs)
     holder = target_among(tensors)
-    target = holder or otherwise or targets.resolve()
-    result = on_worker(target, "named", name, *args, **kwargs)
-    if holder or not tensors or target.device.type != "cpu":
+    # The worker has only a copy of these, or of their place in autograd's graph.
+    lent = [x.is_cpu or (x.requires_grad and torch.is_grad_enabled()) for x in tensors]
+    try:
+        target = holder or otherwise or targets.resolve()
+        result = on_worker(target, "named", name, lent, *args, **kwargs)
+    except WorkerLost as error:
+        if not torch.utils.data.get_worker_info():
+            raise
+        raise RemoteError(
+            f"{name.replace(':', '.')} runs on the worker, which a DataLoader's forked process "
+            'cannot reach. Pass num_workers=0, or multiprocessing_context="spawn".'
+        ) from error
+    if holder and target.device.type == "cpu":  # It stands in for CUDA.
         return result
-    # A CPU that stands in for CUDA cannot tell that these were meant for the CPU.
-    return tree_map(lambda value: value.cpu() if torch.is_tensor(value) else value, result)
+
+    def placed(value: Any) -> Any:
+        is_on_cpu = (
+            torch.is_tensor(value) and value.is_cuda and owner_of(value).device.type == "cpu"
+        )
+        return value.cpu() if is_on_cpu else value
+
+    return tree_map(placed, result)

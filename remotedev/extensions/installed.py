@@ -3,6 +3,7 @@
 It may keep state, so the worker repeats the calls made so far, and then gets all later ones.
 """
 
+import contextlib
 import functools
 import inspect
 import os
@@ -27,82 +28,104 @@ _HISTORY_BYTES = 16 << 20
 class _Extension:
     def __init__(self, name: str) -> None:
         self._name, self._homes = name, dict[Session, Target]()
-        self._history: list[tuple[str, bytes]] | None = []  # None once it cannot be repeated.
+        self._history: list[tuple[str, bytes]] = []
+        self._done_here = 0  # How much of it this process's own copy has run.
+        self._unrepeatable = ""  # Why the history is not whole, if it is not.
         self._room, self._process = _HISTORY_BYTES, 0
-        self.remedy = f"Start the script with remotedev run --from-worker {name.partition('.')[0]}."
+        self.functions: dict[str, Callable[..., Any]] = {}
 
-    def call(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    def _refusal(self, reason: str) -> RemoteError:
+        return RemoteError(
+            f"{self._name} is compiled code that would have to run both here and on the worker, "
+            f"because {reason}. To keep all of it on the worker, start the script with "
+            f"remotedev run --from-worker {self._name.partition('.')[0]}."
+        )
+
+    def call(self, name: str, args: Any, kwargs: Any) -> Any:
         tensors = calling.tensors_among(args, kwargs)
         if target := calling.target_among(tensors):
             self._move_to(target)
             return calling.call(name, args, kwargs)
-        earlier = self._written_down(
-            name, args, kwargs, sum(x.numel() * x.itemsize for x in tensors)
-        )
-        homes = list(self._homes.values()) if self._process == os.getpid() else []
+        if self._homes and self._process != os.getpid():
+            self._move_back()
+        given = self._written_down(args, kwargs, sum(x.numel() * x.itemsize for x in tensors))
+        homes = list(self._homes.values())
         for other in () if tensors else homes[1:]:
             calling.call(name, args, kwargs, other)
-        result = calling.call(name, args, kwargs, homes[0]) if homes else function(*args, **kwargs)
-        if earlier and self._history is not None:
-            self._history.append((name, earlier))
+        if homes:
+            result = calling.call(name, args, kwargs, homes[0])
+        else:
+            result = self.functions[name](*args, **kwargs)
+        if given:
+            self._history.append((name, given))
+            self._done_here += not homes
         return result
 
-    def _written_down(self, name: str, args: Any, kwargs: Any, nbytes: int) -> bytes | None:
-        try:
-            if self._history is not None and nbytes < self._room:
+    def call_method(self, name: str, method: Any, args: Any, kwargs: Any) -> Any:
+        self._unrepeatable = f"{name} works on a compiled object of this machine"
+        if self._homes or calling.target_among(calling.tensors_among(args, kwargs)):
+            raise self._refusal(self._unrepeatable)
+        return method(*args, **kwargs)
+
+    def _written_down(self, args: Any, kwargs: Any, nbytes: int) -> bytes | None:
+        with contextlib.suppress(TypeError, AttributeError, RuntimeError, pickle.PicklingError):
+            if not self._unrepeatable and nbytes < self._room:
                 data = pickle.dumps((args, kwargs))
-                self._room -= len(data) + len(name)
+                self._room -= len(data)
                 return data
-        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
-            pass
-        self._history = None
+        self._unrepeatable = self._unrepeatable or "its calls so far are too large to repeat"
         return None
 
     def _move_to(self, target: Target) -> None:
-        if target.session in self._homes:
-            return
-        if self._history is None:
-            raise RemoteError(
-                f"{self._name} has done work on this machine that is too large to repeat on the "
-                f"worker, so it cannot be given a remote tensor. {self.remedy}"
-            )
-        calling.on_worker(target, "repeat", self._name, self._history)
-        self._homes[target.session], self._process = target, os.getpid()
+        if target.session not in self._homes:
+            if self._unrepeatable:
+                raise self._refusal(self._unrepeatable)
+            calling.on_worker(target, "repeat", self._name, self._history)
+            self._homes[target.session], self._process = target, os.getpid()
+
+    def _move_back(self) -> None:
+        """In a forked child, such as a DataLoader's, which has no worker."""
+        if self._unrepeatable:
+            raise self._refusal(self._unrepeatable)
+        self._homes.clear()
+        for name, given in self._history[self._done_here :]:
+            args, kwargs = pickle.loads(given)
+            self.functions[name](*args, **kwargs)
+        self._done_here = len(self._history)
 
 
-def _forwarding(extension: _Extension, owner: ModuleType, name: str, function: Any) -> Any:
+def _forwarding(extension: _Extension, module: str, name: str, function: Any) -> Any:
+    extension.functions[path := f"{module}:{name}"] = function
+
     @functools.wraps(function)
     def forwarded(*args: Any, **kwargs: Any) -> Any:
-        return extension.call(function, f"{owner.__name__}:{name}", args, kwargs)
+        return extension.call(path, args, kwargs)
 
-    forwarded.__module__, forwarded.__qualname__ = owner.__name__, name
+    forwarded.__module__, forwarded.__qualname__ = module, name
     return breaks_graphs(forwarded)
 
 
-def _refusing_tensors(extension: _Extension, name: str, method: Any) -> Any:
+def _watching(extension: _Extension, name: str, method: Any) -> Any:
     @functools.wraps(method)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if calling.target_among(calling.tensors_among(args, kwargs)):
-            raise RemoteError(
-                f"{name} is a method of a compiled object on this machine, and cannot read a "
-                f"tensor that is on a remote GPU. {extension.remedy}"
-            )
-        return method(*args, **kwargs)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        return extension.call_method(name, method, args, kwargs)
 
-    return guarded
+    return watched
 
 
-def _guard_members(extension: _Extension, owner: Any, path: str) -> None:
+def _guard_members(extension: _Extension, owner: Any, module: str, prefix: str = "") -> None:
     for name, member in list(vars(owner).items()):
         if type(member).__name__ == "instancemethod":
-            setattr(
-                owner, name, _refusing_tensors(extension, f"{path}.{name}", getattr(owner, name))
-            )
-        elif inspect.isbuiltin(member) and isinstance(owner, ModuleType):
-            setattr(owner, name, _forwarding(extension, owner, name, member))
-        elif isinstance(member, type) and member.__module__ == path:
-            _guard_members(extension, member, f"{path}.{name}")
-        elif isinstance(member, ModuleType) and member.__name__ == f"{path}.{name}":
+            setattr(owner, name, _watching(extension, prefix + name, getattr(owner, name)))
+        elif isinstance(member, staticmethod) and not name.startswith("_"):
+            function = _forwarding(extension, module, prefix + name, getattr(owner, name))
+            setattr(owner, name, staticmethod(function))
+        elif inspect.isbuiltin(member) and not prefix:
+            setattr(owner, name, _forwarding(extension, module, name, member))
+        elif isinstance(member, type) and member.__module__ == module:
+            if not hasattr(member, "__members__"):  # An enum is plain data.
+                _guard_members(extension, member, module, f"{prefix}{name}.")
+        elif isinstance(member, ModuleType) and member.__name__ == f"{module}.{name}":
             _guard_members(extension, member, member.__name__)
 
 

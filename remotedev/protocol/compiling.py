@@ -55,6 +55,9 @@ def compile_whole(
             getattr(node, "meta", {}).get("val") for node in forward.graph.output_node().args[0]
         ]
         gradients = [each is not None for each in backward.graph.output_node().args[0]]
+        values = (node.meta.get("val") for node in backward.graph.output_node().all_input_nodes)
+        if any(getattr(value, "is_sparse", False) for value in values):
+            raise NotImplementedError("a gradient is sparse")
         halves.append((list(map(_memory, given)), set(map(_memory, kept)) - {None}, gradients))
         return found
 

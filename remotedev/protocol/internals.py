@@ -117,6 +117,12 @@ def makes_sparse_gradient(node: Any) -> bool:
     return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))
 
 
+def owners_of(tensor: Any) -> int:
+    """It grows when compiled code keeps the tensor, or a view of it."""
+    storage = storage_identity(tensor.untyped_storage())
+    return int(tensor._use_count() + torch._C._storage_Use_Count(storage))
+
+
 def higher_order_op(name: str) -> Any:
     for module in "flex_attention", "triton_kernel_wrap", "wrap":
         importlib.import_module(f"torch._higher_order_ops.{module}")

@@ -53,6 +53,8 @@ class Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is sys.modules["triton.language"].constexpr:
             return type(value), (value.value,)
+        if type(value).__name__ == "TensorWrapper":  # It would name the device as the client does.
+            return type(value), (value.base, value.dtype)
         if isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__":
             raise RemoteError(
                 f"a Triton kernel uses the script's {value.__qualname__}, which the worker cannot "

@@ -105,3 +105,26 @@ def test_a_split_graph_notices_an_edit_of_a_view_that_it_saved(dev):
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         out.sum().backward()
+
+
+def test_floats_that_vary_and_expanded_outputs(dev, splits):
+    def program(device):
+        x = torch.randn(3).to(device).requires_grad_()
+        function = compiled(lambda x, scale: (x * scale).sin().expand(2, 3), device)
+        outputs = [function(x, scale) for scale in (0.1, 0.2, 0.3)]
+        gradients = [torch.autograd.grad(out[1].sum(), x) for out in outputs]
+        outputs[0].detach()[0].zero_()
+        return outputs, gradients
+
+    assert_agrees(program, dev)
+    assert not splits
+
+
+def test_hooks_for_saved_tensors_that_come_after_compiling(dev):
+    def program(device):
+        x = torch.randn(3).to(device).requires_grad_()
+        (function := compiled(lambda x: x.sin(), device))(x)
+        with torch.autograd.graph.saved_tensors_hooks(torch.round, lambda x: x):
+            return torch.autograd.grad(function(x).sum(), x)
+
+    assert_agrees(program, dev)

@@ -1,5 +1,6 @@
 """Triton's kernels on remote tensors. Its interpreter gives values, and a null GPU launches."""
 
+import copy
 import sys
 import types
 from functools import partial
@@ -186,6 +187,20 @@ def test_autotuning_runs_its_hooks_and_then_never_waits(interpreter, options):
         assert kernel.best_config in kernel.configs
     assert (grown["round_trips"], total.item()) == (0, 2700)
     assert whole.tolist() == [1] * 8 + [9] * 300 + [1] * 12
+
+
+def test_tritons_objects_as_arguments_and_in_copies(interpreter):
+    x = torch.ones(4, device=interpreter)
+    out = torch.empty(4, dtype=torch.int32, device=interpreter)
+    add[(1,)](x, x, triton.reinterpret(out, tl.float32), 4, AS=copy.deepcopy(tl.float32))
+    assert out.view(torch.float32).tolist() == [2] * 4
+    assert (tl.int8.get_int_max_value(), triton.cdiv(9, tl.constexpr(4))) == (127, 3)
+    assert (
+        triton.testing.Benchmark(
+            x_names=[], x_vals=[], line_arg="", line_vals=[], line_names=[], plot_name="a", args={}
+        ).plot_name
+        == "a"
+    )
 
 
 def test_a_captured_launch_replays(interpreter):

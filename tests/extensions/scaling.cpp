@@ -7,6 +7,7 @@ namespace {
 
 float factor = 1;
 int calls = 0;
+at::Tensor kept;
 
 enum class Mode { kOnce, kTwice };
 
@@ -46,5 +47,6 @@ PYBIND11_MODULE(scaling_cuda, module) {
       .def_readonly("value", &Total::value);
   module.attr("WIDTH") = 4;
   module.def("scale_into", scale_into).def("cube", cube);
+  module.def("keep", [](const at::Tensor& x) { kept = x; });
   module.def("set_factor", [](float value) { factor = value; }).def("calls", [] { return calls; });
 }

@@ -48,6 +48,10 @@ USES = """
     compiled.set_factor(5)
     assert scaling.scale(torch.ones(1)).equal(torch.tensor([5.0]))
     assert compiled.cube(torch.ones(1)).is_cpu
+    for borrowed in torch.ones(1), x:
+        with pytest.raises(RuntimeError, match="kept a tensor"):
+            compiled.keep(borrowed)
+    compiled.keep(x.detach())
     assert dev.run(scaling.scale, x).tolist() == [0, 5, 10, 15]
     scaling.scale_op(x)
     before = dev.stats()["round_trips"]
@@ -88,8 +92,10 @@ def test_a_package_that_only_the_worker_has_or_that_both_ends_have(site, tmp_pat
     run_as_cuda(tmp_path, USES + only_there, "local/cpu", *flags)
 
     both = """
+    from torch.utils.data import DataLoader
+    assert list(DataLoader([torch.ones(1)], None, num_workers=1, collate_fn=scaling.scale)) == [5]
     with pytest.raises(remotedev.RemoteError, match="--from-worker scaling_cuda"):
-        compiled.Total().add(x)
+        compiled.Total()
     """
     run_as_cuda(tmp_path, USES + both, env=os.environ | {"PYTHONPATH": str(site)})
 

@@ -297,6 +297,11 @@ def test_a_product_of_halves_can_be_float32(dev, name):
     assert_same(ours, product(*(x.float() for x in halves)))
 
 
+def test_a_histogram_of_integers_as_on_a_gpu(dev):
+    counts = torch.histc(torch.tensor([0, 1, 1, 3], dtype=torch.int32).to(dev), 4, 0, 3)
+    assert_same(counts, torch.tensor([1, 2, 0, 1], dtype=torch.int32))
+
+
 def test_a_common_mistake_raises_at_its_own_line(dev):
     with pytest.raises(NotImplementedError, match="not implemented for 'Long'"):
         F.interpolate(torch.ones(1, 1, 2, 2, dtype=torch.long, device=dev), scale_factor=2)

@@ -1,11 +1,8 @@
-"""`triton.autotune`, `triton.heuristics` and `triton.testing.do_bench`."""
+"""`triton.autotune` and `triton.heuristics`."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-
-import torch
 
 from .kernels import KernelInterface
 
@@ -159,32 +156,3 @@ def autotune(
 
 def heuristics(values: dict[str, Any]) -> Callable[[Any], Heuristics]:
     return partial(Heuristics, values=values)
-
-
-def do_bench(
-    fn: Callable[[], Any],
-    warmup: float = 25,
-    rep: float = 100,
-    grad_to_none: Sequence[torch.Tensor] | None = None,
-    quantiles: Sequence[float] | None = None,
-    return_mode: str = "mean",
-) -> Any:
-    """Milliseconds on the device, for about `rep` of them in all."""
-
-    def timed(count: int) -> list[float]:
-        pairs = [[torch.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        for start, end in pairs:
-            for tensor in grad_to_none or ():
-                tensor.grad = None
-            start.record()
-            fn()
-            end.record()
-        torch.accelerator.synchronize()
-        return [start.elapsed_time(end) for start, end in pairs]
-
-    times = sorted(timed(max(1, min(100, int(rep / max(min(timed(3)), 1e-3))))))
-    if quantiles:
-        found = [times[min(int(each * len(times)), len(times) - 1)] for each in quantiles]
-        return found if len(found) > 1 else found[0]
-    summaries: Any = {"min": min, "max": max, "all": list, **vars(statistics)}
-    return summaries[return_mode](times)

@@ -5,7 +5,7 @@ import importlib
 import importlib.metadata
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -16,33 +16,47 @@ from ...native.build import cache_folder
 from ...session.session import Session
 from ...tensors import targets
 from ...wire.messages import ListTriton
-from . import autotuning, kernels
+from . import autotuning, kernels, timing
 
 _HOMES = {
     "triton": "cdiv next_power_of_2",
     "triton.backends.compiler": "GPUTarget",
+    "triton.experimental.gluon._runtime": "GluonJITFunction",
     "triton.language.core": "constexpr dtype",
     "triton.runtime._allocation": "set_allocator",
     "triton.runtime.autotuner": "Autotuner Config Heuristics autotune heuristics",
     "triton.runtime.driver": "DriverConfig",
     "triton.runtime.jit": "ConstexprFunction JITCallable JITFunction KernelInterface jit",
-    "triton.testing": "do_bench",
+    "triton.testing": "Benchmark do_bench perf_report",
     "triton.tools.tensor_descriptor": "TensorDescriptor",
 }
 _made: dict[str, Any] = {
     "triton.runtime.jit:constexpr_function": kernels.ConstexprFunction,
+    "triton.experimental.gluon._runtime:jit": kernels.gluon_jit,
     "triton.runtime.driver:driver": kernels.DriverConfig(),
 }
 for _home, _names in _HOMES.items():
     for _name in _names.split():
-        _own = _made[f"{_home}:{_name}"] = vars(kernels).get(_name) or getattr(autotuning, _name)
+        _own = _made[f"{_home}:{_name}"] = (vars(timing) | vars(autotuning) | vars(kernels))[_name]
         _own.__module__ = _home  # A pickle then names the worker's real one.
+
+
+class _Argument:
+    """One of Triton's objects, such as a layout. The worker makes it, when a kernel gets it."""
+
+    def __init__(self, make: Any) -> None:
+        self._make = make
+
+    def __reduce__(self) -> Any:
+        return self._make, ()
 
 
 class _Named(type):
     """Something that only the worker can call. As a class, it can be pickled, or be a base."""
 
-    def __call__(cls, *_: Any, **__: Any) -> Any:
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if vars(cls).get("_is_listed") == "class" or cls.__name__ == "reinterpret":
+            return _Argument(partial(cls, *args, **kwargs))
         raise RemoteError(
             f"this machine has no Triton, so {cls.__module__}.{cls.__qualname__} can be called "
             "only in a kernel or inside dev.run()."
@@ -82,10 +96,10 @@ def _member(owner: str, name: str) -> Any:
 
 def _make(kind: str, module: str, path: str, *details: Any) -> Any:
     if kind == "dtype":
-        return kernels.dtype(*details)
+        return kernels.dtype(details[0]["name"]).learn(*details)
     names = {"__module__": module, "__qualname__": path}
     if kind != "error":
-        return _Named(path, (), names | {"_is_listed": True})
+        return _Named(path, (), names | {"_is_listed": kind})
     home, name = details[0].split(":")
     return type(
         path, (getattr(builtins, name) if home == "builtins" else _member(f"{home}:", name),), names

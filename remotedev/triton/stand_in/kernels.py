@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -55,10 +55,15 @@ for _name in "eq ne lt le gt ge neg invert".split():
 
 class dtype:
     name: str
+    known: ClassVar[dict[str, "dtype"]] = {}
 
-    def __init__(self, facts: dict[str, Any], answers: dict[str, Any]) -> None:
+    def __new__(cls, name: str) -> "dtype":
+        return cls.known.setdefault(name, super().__new__(cls))
+
+    def learn(self, facts: dict[str, Any], answers: dict[str, Any]) -> "dtype":
         vars(self).update(facts)
         vars(self).update({name: (lambda value=value: value) for name, value in answers.items()})
+        return self
 
     def __repr__(self) -> str:
         return self.name
@@ -139,6 +144,14 @@ def jit(fn: Any = None, **options: Any) -> Any:
     return JITFunction(fn, **options) if fn else functools.partial(JITFunction, **options)
 
 
+class GluonJITFunction(JITFunction):
+    pass
+
+
+def gluon_jit(fn: Any = None, **options: Any) -> Any:
+    return GluonJITFunction(fn, **options) if fn else functools.partial(GluonJITFunction, **options)
+
+
 @dataclass
 class TensorDescriptor:
     base: Any
@@ -166,7 +179,7 @@ class DriverConfig:
 
 
 def cdiv(x: int, y: int) -> int:
-    return (x + y - 1) // y
+    return _plain((x + y - 1) // y)  # type: ignore[no-any-return]
 
 
 def next_power_of_2(n: int) -> int:

@@ -13,7 +13,7 @@ from ...protocol.names import OpName, find_op
 from ...protocol.tensors import to_bytes
 from ...wire.messages import ChooseAttention
 from ..transfer.uploads import upload
-from . import autograd, old_kernels, sync_batch_norm, wide_products
+from . import autograd, gpu_only, old_kernels, sync_batch_norm
 
 
 def will_overwrite(_: torch.Tensor) -> None:
@@ -70,7 +70,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "aten::_local_scalar_dense": torch.Tensor.item,
     "aten::_sparse_mm_reduce_impl": sparse_mm_reduce,
     **sync_batch_norm.KERNELS,
-    **wide_products.KERNELS,
+    **gpu_only.KERNELS,
     **old_kernels.replacements(),
     "upload": upload,
     "download": to_bytes,

@@ -128,7 +128,7 @@ class Kernel:
 
     def compile(self, request: CompileKernel) -> Any:
         function = self._function
-        mocks = map(import_triton().MockTensor, request.dtypes)
+        mocks = (torch.empty(0, dtype=dtype, device=self._device) for dtype in request.dtypes)
         args, kwargs, _ = _arguments(request.form, mocks, request.numbers)
         with _on(self._device):
             if compiled := function.run(*args, grid=None, warmup=True, **kwargs):

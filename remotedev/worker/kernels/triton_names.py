@@ -42,17 +42,17 @@ def _entry(value: Any, found_at: str) -> list[Any]:
     if isinstance(value, types.ModuleType):
         return ["module", value.__name__]
     if type(value) is import_triton().language.dtype:
-        asked = [name for name in dir(value) if name.startswith(("is_", "codegen_name"))]
+        asked = [name for name in dir(value) if name.startswith(("is_", "get_int", "codegen_name"))]
         answers = {}
         for name in asked:
-            with contextlib.suppress(TypeError, RuntimeError):
+            with contextlib.suppress(TypeError, RuntimeError, AssertionError):
                 answers[name] = getattr(value, name)()
         facts = {name: each for name, each in vars(value).items() if type(each) in _PLAIN}
         return ["dtype", f"triton.language.core:{value.codegen_name()}", facts, answers]
     if isinstance(value, type) and issubclass(value, Exception):
         base = value.__base__ or Exception
         return ["error", _home_of(value, found_at), f"{base.__module__}:{base.__qualname__}"]
-    return ["object", _home_of(value, found_at)]
+    return ["class" if isinstance(value, type) else "object", _home_of(value, found_at)]
 
 
 def listing(name: str) -> dict[str, Any]:

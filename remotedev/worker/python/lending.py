@@ -18,6 +18,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...protocol import internals
 from .unpickling import missing_package
 
@@ -37,15 +39,36 @@ def _find(name: str) -> Any:
         raise missing_package(error) from None
 
 
-def named(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return _find(name)(*args, **kwargs)
+def _memory(tensor: torch.Tensor) -> int:
+    return internals.storage_identity(tensor.untyped_storage())
+
+
+def _tensors(*values: Any) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, internals.tree_leaves(values)))
+
+
+def named(name: str, lent: list[bool], /, *args: Any, **kwargs: Any) -> Any:
+    """`lent` says, for each tensor, whether it means something only during this call."""
+    pairs = zip(_tensors(args, kwargs), lent, strict=False)
+    watched = [(x, internals.owners_of(x)) for x, on in pairs if on and x.layout is torch.strided]
+    result = _find(name)(*args, **kwargs)
+    outputs = _tensors(result)
+    if watched and not any(x.grad_fn for x in outputs):  # A graph holds its inputs too.
+        returned = {_memory(x) for x in outputs if x.layout is torch.strided}
+        if any(internals.owners_of(x) > n and _memory(x) not in returned for x, n in watched):
+            raise RuntimeError(
+                f"{name.replace(':', '.')} kept a tensor that is on the CPU or needs a gradient, "
+                "and the worker has only a copy of such a tensor. Pass a detached tensor on the "
+                "GPU, or do all of this work inside one dev.run()."
+            )
+    return result
 
 
 def repeat(module: str, history: list[tuple[str, bytes]]) -> None:
     _find(f"{module}:")
     for name, data in history:
         args, kwargs = pickle.loads(data)
-        named(name, *args, **kwargs)
+        named(name, [True] * len(_tensors(args, kwargs)), *args, **kwargs)
 
 
 def _normal(name: str) -> str:

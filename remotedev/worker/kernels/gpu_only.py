@@ -1,4 +1,4 @@
-"""Matrix products with `out_dtype`, which torch has only for GPUs, for a CPU that stands in."""
+"""Kernels that torch has only for GPUs, for a CPU that stands in."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from ...protocol.names import find_op
 
 
-def _kernel(packet: str, overload: str) -> Callable[..., Any]:
+def _wide_product(packet: str, overload: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         *tensors, dtype = args
         if not tensors[0].is_cpu:
@@ -25,8 +25,15 @@ def _kernel(packet: str, overload: str) -> Callable[..., Any]:
     return kernel
 
 
-KERNELS = {
-    f"aten::{packet}.{overload}": _kernel(packet, overload)
+def _histogram(x: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Mixtures of experts count their tokens with it, as integers."""
+    if x.is_cpu and not x.is_floating_point():
+        return torch.histc(x.double(), *args).to(x.dtype)
+    return torch.histc(x, *args)
+
+
+KERNELS = {"aten::histc": _histogram} | {
+    f"aten::{packet}.{overload}": _wide_product(packet, overload)
     for packet in ("mm", "addmm", "bmm", "baddbmm")
     for overload in ("dtype", "dtype_out")
 }
