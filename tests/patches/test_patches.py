@@ -23,7 +23,12 @@ SOURCES = {
     path.relative_to(ROOT / "remotedev").as_posix(): path.read_text()
     for path in (ROOT / "remotedev").rglob("*.py")
 }
-MAY_USE_PRIVATE_NAMES = {"protocol/internals.py", "internals.py", "links/rpc/link.py"}
+MAY_USE_PRIVATE_NAMES = {
+    "protocol/internals.py",
+    "protocol/compiling.py",
+    "internals.py",
+    "links/rpc/link.py",
+}
 PRIVATE_NAMES = {
     name for text in SOURCES.values() for name in re.findall(r'private\(\s*"(torch[\w.]+)"', text)
 }
