@@ -1,4 +1,4 @@
-"""The command line: `remotedev run`, `doctor`, `cache` and `worker`."""
+"""The command line: `remotedev run`, `doctor`, `setup`, `ps` and the rest."""
 
 import argparse
 import os
@@ -8,6 +8,8 @@ from typing import Any
 
 from . import launching
 from .errors import RemoteError
+
+_TARGET = "an ssh:// URL, a host, or a launcher after --"
 
 
 def _connecting_flags() -> argparse.ArgumentParser:
@@ -38,6 +40,7 @@ def _connecting_flags() -> argparse.ArgumentParser:
 
 def _running_flags() -> argparse.ArgumentParser:
     flags = _connecting_flags()
+    flags.add_argument("--keep", type=float, help="seconds for which idle workers outlive it")
     flags.add_argument(
         "--data",
         action="append",
@@ -120,7 +123,25 @@ def _parser() -> argparse.ArgumentParser:
         help="show what remotedev stores on a machine",
     )
     cache.add_argument("--clear", action="store_true", help="delete what no worker is using")
-    cache.add_argument("target", nargs="+", help="an ssh:// URL, a host, or a launcher after --")
+    cache.add_argument("target", nargs="+", help=_TARGET)
+
+    def on_machine(name: str, meaning: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, parents=[_connecting_flags()], allow_abbrev=False, help=meaning
+        )
+        if name == "setup":
+            command.add_argument("target", nargs=1, help="an ssh:// URL or a host")
+        else:
+            command.add_argument("target", nargs="+", help=_TARGET)
+        return command
+
+    on_machine("ps", "show a machine's GPUs, and your workers there")
+    logs = on_machine("logs", "print what a worker's jobs have printed")
+    logs.add_argument("--follow", action="store_true", help="go on until Ctrl-C")
+    for command in logs, on_machine("stop", "end a worker"):
+        command.add_argument("name", help="the worker's name or pid")
+    setup = on_machine("setup", "make an environment there that matches this one")
+    setup.add_argument("packages", nargs="*", help="what to install besides torch")
 
     serve = commands.add_parser("worker", help="join a torch.distributed.rpc world and serve it")
     serve.add_argument("--name", help="default: worker<RANK>")
@@ -148,6 +169,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             connecting = _connecting_options(options, "target", "clear")
             stored.report(options.target, connecting, options.clear)
+        elif options.command in ("ps", "logs", "stop", "setup"):
+            from .connecting import machines
+
+            connecting = _connecting_options(options, "target", "name", "follow", "packages")
+            if options.command == "setup":
+                machines.set_up(options.target, connecting, options.packages)
+            else:
+                words = [getattr(options, each) for each in ("name", "follow") if each in options]
+                machines.command(options.target, connecting, options.command, *words)
         else:
             from .links.rpc import peer
 

@@ -1,7 +1,8 @@
 """`RemoteDevice`: a device of another process, accepted wherever torch takes a device."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
+from concurrent.futures import Future
 from typing import Any, overload
 
 import torch
@@ -12,6 +13,7 @@ from .proxies import calls
 from .proxies.data.folders import folders_of
 from .proxies.data.loaders import RemoteLoader
 from .proxies.iterating import RemoteIterable
+from .proxies.kept import Kept
 from .proxies.modules import PROXIES
 from .tensors import targets
 from .tensors.targets import TYPE
@@ -55,8 +57,18 @@ class RemoteDevice(str):
     def create(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Build an object on the worker: a `RemoteObject`, or a `RemoteModule` for a module."""
         return calls.run(
-            PROXIES, targets.resolve(self.index), factory, args, kwargs, keep_result=True
+            PROXIES, targets.resolve(self.index), factory, args, kwargs, result="proxy"
         )
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Start `fn` on the worker, as `run` does, and leave it running."""
+        target = targets.resolve(self.index)
+        return calls.run(PROXIES, target, fn, args, kwargs, result="job")  # type: ignore[no-any-return]
+
+    @property
+    def kept(self) -> MutableMapping[str, Any]:
+        """What the worker keeps, by name, for the next client that connects with `keep`."""
+        return Kept(targets.resolve(self.index))
 
     def push(self, folder: "str | os.PathLike[str]") -> str:
         """Mirror a folder on the worker's machine, sending what changed. Returns its path there."""

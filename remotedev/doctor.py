@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from .connecting import specs, workers
+from .connecting.options import target_from_words
 from .device import RemoteDevice
 from .errors import RemoteError
 from .links import ssh
@@ -39,16 +40,9 @@ def _start(
             return workers.spawn(_NAME)
         target = []
     ssh_options = [word for option in options for word in ("-o", option)]
-    where = _url(target) or target
     return workers.connect(
-        _NAME, where, python=python or "python3", timeout=timeout, ssh_options=ssh_options
+        _NAME, target_from_words(target), python=python, timeout=timeout, ssh_options=ssh_options
     )
-
-
-def _url(target: list[str]) -> str | None:
-    if len(target) != 1:
-        return None
-    return target[0] if "://" in target[0] else f"ssh://{target[0]}"
 
 
 def examine(
@@ -61,14 +55,13 @@ def examine(
     _say(f"core        {core().description}")
     _say(f"connecting  {' '.join(target) or 'a spawned worker'}")
     with _start(target, python, timeout, ssh_options) as worker:
-        url = _url(target) if target != ["spawn"] else None
+        where = target_from_words(target)
+        url = where if isinstance(where, str) and target != ["spawn"] else None
         named = RemoteDevice(f"{_NAME}/{specs.parse(url).device if url else 'cpu'}")
         facts = targets.resolve(named).session.facts
         _say(f"worker      Python {facts.python}, torch {facts.torch}, on {facts.host}")
         if facts.python.split(".")[:2] != list(platform.python_version_tuple()[:2]):
-            _say(
-                "note        dev.run() can send lambdas only between equal minor versions of Python"
-            )
+            _say("note        dev.run() sends your code as source, since the Pythons differ")
         for name in worker.devices:
             _say(f"device      {name}: {_describe(RemoteDevice(f'{_NAME}/{name}'))}")
         _measure(named)

@@ -112,7 +112,8 @@ def _map_devices(texts: list[str], options: dict[str, Any], habits: dict[str, An
                 "the rest of this process. Start a fresh process or kernel to change that."
             )
         return
-    started = {each.name: vars(workers.options_of(each.name)) for each in sessions}
+    # A child starts a worker of its own, since a kept one has this process for its client.
+    started = {each.name: vars(workers.options_of(each.name)) | {"keep": 0} for each in sessions}
     plan = {"devices": devices, "workers": started, "cuda": sessions[0].facts.cuda} | habits
     plan["triton"] = next((each.facts.triton for each in sessions if each.facts.triton), "")
     _install(plan)
@@ -133,8 +134,7 @@ def _session_for(spec: specs.Spec, options: dict[str, Any]) -> Session:
 
 def _devices_of(spec: specs.Spec, session: Session) -> list[str]:
     if spec.names_device:
-        require_device(session, spec.device)
-        return [spec.device]
+        return [require_device(session, spec.device)]
     if gpus := [device for device in session.facts.devices if device != "cpu"]:
         return gpus
     raise ConnectError(

@@ -10,6 +10,7 @@ from ..registration import register
 from ..session.session import Session
 from ..tensors import targets
 from ..tensors.targets import TYPE, Target
+from ..wire.keeping import ChooseGpu
 from ..wire.messages import ListDevices
 from . import children, specs, workers
 
@@ -28,6 +29,8 @@ def postponed_index(spec: "str | torch.device") -> int | None:
         index = targets.index_of(text) if text.startswith(TYPE.name) else None
     else:
         parsed = specs.parse(str(spec))
+        if parsed.device == specs.AUTO:  # Only the worker can say which it is.
+            return None
         identity = parsed.worker, torch.device(parsed.device)
         is_known = identity in targets.promised().values() or workers.is_postponed(parsed.worker)
         if not (is_known or parsed.address):
@@ -56,8 +59,11 @@ def target_of(spec: "str | torch.device") -> Target:
     return target_on(workers.session_for(parsed), parsed.device)
 
 
-def require_device(session: Session, device: str) -> None:
+def require_device(session: Session, device: str) -> str:
+    """Returns the worker's own name for it."""
     facts = session.facts
+    if device == specs.AUTO:
+        device = session.ask(ChooseGpu())
     if device not in facts.devices:
         facts.devices = session.ask(ListDevices())
     if device not in facts.devices:
@@ -66,10 +72,11 @@ def require_device(session: Session, device: str) -> None:
             f"{', '.join(facts.devices)}. Choose one of those, or check its torch "
             f"({facts.torch}), its driver and CUDA_VISIBLE_DEVICES."
         )
+    return device
 
 
 def target_on(session: Session, device: str) -> Target:
-    require_device(session, device)
+    device = require_device(session, device)
     register()
     target = targets.target_for(session, torch.device(device))
     settings.introduce(session)

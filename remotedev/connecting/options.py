@@ -1,6 +1,7 @@
 """How to start a worker: the arguments of `spawn` and `connect`, checked, and their link."""
 
 import os
+import socket
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class WorkerOptions:
     """Its fields are plain data, so that a child process can start a worker like this one."""
 
     target: str | Sequence[str] | None = None  # None: a process here, or an RPC peer's.
-    python: str = "python3"
+    python: str | None = None  # None: that of `remotedev setup`, or else python3.
     threads: int | None = None
     timeout: float = TIMEOUT
     heartbeat: Any = None
@@ -31,10 +32,11 @@ class WorkerOptions:
     env: Any = None
     reconnect: Any = None
     cache: bool | str = True
+    keep: float = 0
     is_rpc: bool = False
 
     def __post_init__(self) -> None:
-        self.python, self.env = os.fspath(self.python), _variables(self.env)
+        self.python, self.env = os.fspath(self.python or "") or None, _variables(self.env)
         self._check_numbers()
         if not isinstance(self.cache, (bool, str, os.PathLike)) or self.cache == "":
             raise ValueError(f"cache is True, False or a folder on the worker, not {self.cache!r}")
@@ -58,11 +60,12 @@ class WorkerOptions:
             resumes = isinstance(self.target, str) and self.heartbeat is None
             self.reconnect = _RECONNECT if resumes else 0
         self.heartbeat = _HEARTBEAT if self.heartbeat is None else self.heartbeat
-        threads, wait = self.threads, self.reconnect
+        threads = self.threads
         if not (self.timeout > 0 and self.heartbeat > 0):
             raise ValueError("timeout and heartbeat are seconds, and must be above zero")
-        if isinstance(wait, bool) or not isinstance(wait, (int, float)) or not wait >= 0:
-            raise ValueError(f"reconnect is a number of seconds, or 0 for none, not {wait!r}")
+        for name, wait in {"reconnect": self.reconnect, "keep": self.keep}.items():
+            if isinstance(wait, bool) or not isinstance(wait, (int, float)) or not wait >= 0:
+                raise ValueError(f"{name} is a number of seconds, or 0 for none, not {wait!r}")
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be a positive whole number, not {threads!r}")
 
@@ -75,11 +78,13 @@ class WorkerOptions:
         address = ssh.parse(url)
         self.target, self.python = f"ssh://{address.name}", address.python or self.python
         self.env = _variables(self.env | address.env)
+        self.keep = address.keep or self.keep
 
     def is_served_by(self, running: "WorkerOptions") -> bool:
         """Whether a worker that was started with `running` will do."""
         ours, theirs = ((each.target, each.python, each.is_rpc) for each in (self, running))
-        return ours == theirs and self.env.items() <= running.env.items()
+        is_kept_enough = bool(running.keep or not self.keep)
+        return ours == theirs and self.env.items() <= running.env.items() and is_kept_enough
 
     def link(self) -> Link:
         if self.target is None:
@@ -89,16 +94,35 @@ class WorkerOptions:
             command = [sys.executable, *bootstrap.PYTHON_ARGUMENTS]
             variables = dialling.inherited_variables() | self.env
             return ProcessLink(command, "spawned", path=path, environment=variables)
-        last = self.env, GOODBYE if self.reconnect else None
+        last = self.env, GOODBYE if self.reconnect or self.keep else None
         if isinstance(self.target, str):
             address = ssh.parse(self.target)
             first = address, self.python, self.ssh_options, self.timeout
             dial = dialling.ssh_dialler(*first, *last)
         else:
             dial = dialling.launcher_dialler(list(self.target), self.python, *last)
-        if not self.reconnect:
+        if not (self.reconnect or self.keep):
             return dial(0)
-        return ResumingLink(dial, self.reconnect, self.timeout, self.heartbeat)
+        return ResumingLink(dial, self.reconnect, self.timeout, self.heartbeat, self._keeping())
+
+    def _keeping(self) -> dict[str, Any]:
+        if not self.keep:
+            return {}
+        program = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
+        return {
+            "keep": self.keep,
+            "version": f"build {bootstrap.fingerprint()}",
+            "client": f"{program}, pid {os.getpid()} on {socket.gethostname()}",
+            "python": self.python,
+            "env": self.env,
+        }
+
+
+def target_from_words(words: list[str]) -> str | list[str]:
+    """A command's TARGET: a URL, a host, or a launcher."""
+    if len(words) != 1:
+        return words
+    return words[0] if "://" in words[0] else f"ssh://{words[0]}"
 
 
 def _variables(env: Mapping[str, Any] | None) -> dict[str, str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..links import ssh
 
+AUTO = "cuda:auto"
 _FORMS = '"worker1/cuda:0", "worker1" (its CPU), "rank:1/cuda:0" or "ssh://user@host/cuda:0"'
 _DEVICE = re.compile(r"([a-z_]+?)\s*(?::?\s*(\d+))?", re.ASCII)
 _NAME = re.compile(r"[^\s/]+")
@@ -32,7 +33,7 @@ def split(text: str) -> list[str]:
     """At commas, except those of a value in a URL, as in `?env.CUDA_VISIBLE_DEVICES=0,1`."""
     found: list[str] = []
     for part in text.split(","):
-        is_spec = "://" in part or re.fullmatch(r"[^=&]+/\w+(:\d+)?", part.strip())
+        is_spec = "://" in part or re.fullmatch(r"[^=&]+/\w+(:\d+|:auto)?", part.strip())
         if found and "?" in found[-1] and not is_spec:
             found[-1] += f",{part}"
         else:
@@ -55,6 +56,8 @@ def parse(text: str) -> Spec:
 
 
 def _device(text: str, spec: str) -> str:
+    if "".join(text.lower().split()) == AUTO:
+        return AUTO
     match = _DEVICE.fullmatch(text.lower() or "cpu")
     if not match:
         raise ValueError(f"{text!r}, in {spec!r}, is not a device. Write a spec like {_FORMS}.")

@@ -23,6 +23,7 @@ from . import children, notebooks, specs
 from .options import TIMEOUT, WorkerOptions
 
 _CHECKED_TOGETHER = {(2, 13), (2, 14), (2, 16)}  # Each pair, both ways, by `make test-mixed`.
+_KEPT_PATIENCE = 60.0  # Work that is still queued may be writing to what a worker keeps.
 
 _workers: dict[str, "Worker"] = {}
 _postponed: dict[str, "Worker"] = {}
@@ -52,12 +53,19 @@ class Worker:
     def close(self) -> None:
         """End the worker, and with it its tensors. Closing again does nothing.
 
+        A worker with `keep` is only left, and goes on with what it keeps.
         It raises a late error that no thread has raised.
         """
         if error := self._end():
             raise error
 
     def _end(self) -> Exception | None:
+        if self._options.keep:
+            return self._session.close(
+                f"worker {self.name!r} was closed, and has only what is in dev.kept. Connect "
+                "again with keep= to get that.",
+                0 if self._session.link.is_down else _KEPT_PATIENCE,
+            )
         return self._session.close(
             f"worker {self.name!r} was closed, and its tensors are gone. Copy results to the CPU "
             "before closing a worker, and start it again to make new ones."
@@ -109,7 +117,7 @@ def connect(
     name: str,
     target: str | Sequence[str],
     *,
-    python: str = "python3",
+    python: str | None = None,
     threads: int | None = None,
     timeout: float = TIMEOUT,
     heartbeat: float | None = None,
@@ -117,16 +125,18 @@ def connect(
     env: Mapping[str, str] | None = None,
     reconnect: float | None = None,
     cache: bool | str = True,
+    keep: float = 0,
 ) -> Worker:
     """Start a worker through an `ssh://` URL, or through a launcher's argument list.
 
     In seconds: `timeout` bounds the start, `heartbeat` (30) the time to notice a frozen worker, and
     `reconnect` the wait for a dropped link. `env` holds variables for the worker. `cache` says
-    whether it keeps uploaded weights on its disk, or where.
+    whether it keeps uploaded weights on its disk, or where. With `keep`, it outlives this program
+    by that many idle seconds, and this call attaches to one of the same name that is still there.
     """
     if target is None:
         raise TypeError("connect needs a target. To start a worker on this machine, use spawn.")
-    given = target, python, threads, timeout, heartbeat, ssh_options, env, reconnect, cache
+    given = target, python, threads, timeout, heartbeat, ssh_options, env, reconnect, cache, keep
     return _start_or_postpone(name, WorkerOptions(*given))
 
 
@@ -152,7 +162,7 @@ def start(name: str, options: WorkerOptions) -> Worker:
                 return earlier
             raise ConnectError(
                 f"the name {name!r} is taken by {earlier!r}, which has another target, Python or "
-                "env. Close that, or choose another name."
+                "env, or no keep. Close that, or choose another name."
             )
         session = Session(
             name,
@@ -222,7 +232,9 @@ def session_for(spec: specs.Spec) -> Session:
         python = spec.address.python
         if worker and worker._options.target == f"ssh://{name}" and worker._session.is_alive():
             python = python or worker._options.python
-        options = WorkerOptions(f"ssh://{name}", python or "python3", env=spec.address.env)
+        options = WorkerOptions(
+            f"ssh://{name}", python, env=spec.address.env, keep=spec.address.keep
+        )
         return session_with(name, options)
     if worker and worker._session.is_alive():
         return worker._session

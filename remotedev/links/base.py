@@ -45,6 +45,9 @@ class Link(ABC):
         """Send frames for `route` straight to the other link's worker, if there is a way."""
         return False
 
+    def start_beats(self, mark: str, seconds: float) -> None:  # noqa: B027
+        """Have `mark` written to it for as long as this process lives, even while it is stopped."""
+
     def is_prompting(self) -> bool:
         """Whether its launcher is waiting for the user to type a secret."""
         return False

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import inspect
 import json
 import zlib
@@ -11,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from ..wire import importer
+from ..wire.frames import GREETING
 from ..wire.importer import Sources
 from ..wire.sequencing import GONE
 
@@ -20,6 +22,9 @@ PYTHON_ARGUMENTS = ["-c", "import sys;exec(sys.stdin.readline())", "remotedev"]
 SHELL_PROOF_ARGUMENTS = ["-iq"]
 RESTARTED = b"<remotedev restarted>"
 OLD_PYTHON = "remotedev needs Python 3.10 or newer"
+
+# What `remotedev setup` makes. Not in the cache, which may be cleared at any time.
+ENVIRONMENT = "~/.local/share/remotedev/environment"
 
 # An installed remotedev of another version may be there too, so ours goes by another name.
 WORKER_PACKAGE = "_remotedev_worker"
@@ -61,24 +66,28 @@ def package_sources(name: str, *parts: str) -> Sources:
     return found
 
 
-def restart_line(arguments: list[str], env: dict[str, str]) -> bytes | None:
+def restart_line(arguments: list[str], env: dict[str, str], prefers_setup: bool) -> bytes | None:
     """Makes a Python that has `arguments` start again, with `env`, and wait for the first line.
 
     Some variables count only at a process's start. Sent this way, no shell or `ps` sees them.
+    With `prefers_setup`, the Python of `ENVIRONMENT` takes its place, if it is there.
     """
-    if arguments == PYTHON_ARGUMENTS and not env:
+    if arguments == PYTHON_ARGUMENTS and not (env or prefers_setup):
         return None
     again = ["-c", f"import os;os.write(1,{RESTARTED!r}+b'\\n');{PYTHON_ARGUMENTS[1]}"]
     again += PYTHON_ARGUMENTS[2:]
     flags = f"getattr(sys,'orig_argv',[])[1:-{len(arguments)}]"
+    made = f"os.path.realpath(os.path.expanduser({ENVIRONMENT!r}))+'/bin/python'"
+    choice = f"p={made};sys.executable=p if os.path.exists(p) else sys.executable;"
     return (
-        f"import os,sys;os.environ.update({env!a});"
+        f"import os,sys;os.environ.update({env!a});{choice * prefers_setup}"
         f"os.execv(sys.executable,[sys.executable]+{flags}+{again!a})\n"
     ).encode()
 
 
 def rejoining_line(path: str, secret: str) -> bytes:
     """Makes a Python that waits for its first line hand its streams to `worker.host.daemon`."""
+    request = json.dumps({"verb": "resume", "secret": secret}).encode() + b"\n"
     program = f"""
 import os, socket
 try:
@@ -86,8 +95,8 @@ try:
         raise PermissionError
     daemon = socket.socket(socket.AF_UNIX)
     daemon.connect({path!r})
-    socket.send_fds(daemon, [{secret.encode()!r}], [0, 1, 2])
-    if not daemon.recv(1):
+    socket.send_fds(daemon, [{request!r}], [0, 1, 2])
+    if b"wait" not in daemon.recv(256):
         raise PermissionError
 except OSError:
     os.write(1, {GONE!r} + bytes([10]))
@@ -97,13 +106,33 @@ else:
     return f"sys.path[:] = [entry for entry in sys.path if entry];exec({program!r})\n".encode()
 
 
-def first_line(options: dict[str, Any], path: list[str] | None) -> bytes:
-    """What `PYTHON_ARGUMENTS` makes the far side read and run. `path` replaces its `sys.path`."""
+@functools.cache
+def _worker_sources() -> Sources:
     sources = dict(package_sources(WORKER_PACKAGE, *SHARED_PARTS, "worker"))
     for module in cloudpickle, cloudpickle.cloudpickle:
         sources |= _source(module.__name__, inspect.getsource(module), module is cloudpickle)
+    return sources
+
+
+def fingerprint() -> str:
+    """Two clients can share a worker only if they would send it the same source."""
+    return hashlib.sha256(json.dumps(_worker_sources(), sort_keys=True).encode()).hexdigest()[:12]
+
+
+def first_line(options: dict[str, Any], path: list[str] | None) -> bytes:
+    """What `PYTHON_ARGUMENTS` makes the far side read and run. `path` replaces its `sys.path`."""
+    sources = _worker_sources()
     message = {"installer": installer(), "sources": sources, "options": options, "path": path}
-    program = f"message = {json.dumps(message)!r}\n{_MAIN}"
+    return _line_for(f"message = {json.dumps(message)!r}\n{_MAIN}")
+
+
+def setup_line(*arguments: Any) -> bytes:
+    """Runs `worker.host.setup`, which an older Python can do too."""
+    _, text, _ = _worker_sources()[f"{WORKER_PACKAGE}.worker.host.setup"]
+    return _line_for(f"{text}\nos.write(1, {GREETING!r})\nmain({ENVIRONMENT!r}, *{arguments!a})")
+
+
+def _line_for(program: str) -> bytes:
     packed = base64.b64encode(zlib.compress(program.encode(), 3)).decode()
     # A stray random.py in the working directory must not shadow the standard library.
     return (

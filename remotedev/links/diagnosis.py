@@ -8,6 +8,7 @@ CHOOSE_PYTHON = (
     "A non-interactive shell rarely activates conda or a venv: name the interpreter, as in "
     'ssh://host?python=~/env/bin/python or connect(..., python="~/env/bin/python").'
 )
+SET_UP = "`remotedev setup ssh://host` makes an environment there that matches this one."
 AVOID_GATEWAY = (
     "remotedev needs `ssh -T HOST COMMAND` to run the command, with no terminal. With a rental "
     "service, use the machine's direct ssh address rather than its gateway. Otherwise remove "
@@ -36,7 +37,7 @@ _CAUSES = [
         "|Network is unreachable|kex_exchange_identification",
         "the host is unreachable. Check its name and port, and that plain ssh reaches it.",
     ),
-    (OLD_PYTHON, f"its Python is too old. {CHOOSE_PYTHON}"),
+    (OLD_PYTHON, f"its Python is too old. {SET_UP} {CHOOSE_PYTHON}"),
     (
         "not found|No such file or directory|cannot execute|Permission denied",
         f"Python was not found there. {CHOOSE_PYTHON}",

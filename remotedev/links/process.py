@@ -13,6 +13,16 @@ from ..wire.frames import Buffer
 from . import terminal
 from .base import Link
 
+# It beats once it has read a line, and says goodbye when its input ends. The pipe may be full.
+_WATCHDOG = """
+if read -r seconds mark; then
+    while :; do printf '%s\\n' "$mark"; sleep "$seconds" >/dev/null; done &
+    read _
+    kill $!
+fi
+until printf %s "$0"; do sleep 0.2; done
+"""
+
 
 class ProcessLink(Link):
     worker_spin = 0.003  # Longer than a batch takes to fill.
@@ -53,7 +63,7 @@ class ProcessLink(Link):
                 self._may_prompt = not terminal.is_asking_for_a_secret()
                 # It can prompt for a password only from our process group, where Ctrl-C would kill
                 # it. Ignoring the signal is not enough: with ControlMaster, ssh sets a handler.
-                command = ["/bin/sh", "-c", 'trap "" INT HUP; exec "$@"', "sh", *command]
+                command = ["/bin/sh", "-c", 'trap "" INT HUP TSTP; exec "$@"', "sh", *command]
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
             self._process = process = subprocess.Popen(
                 command,
@@ -73,9 +83,8 @@ class ProcessLink(Link):
             pipes.widen(descriptor)
 
         if self._goodbye:
-            script = 'read _; until printf "%s" "$0"; do sleep 0.2; done'  # The pipe may be full.
             self._watchdog = subprocess.Popen(
-                ["/bin/sh", "-c", script, self._goodbye],
+                ["/bin/sh", "-c", _WATCHDOG, self._goodbye],
                 stdin=subprocess.PIPE,
                 stdout=self._input,
                 stderr=subprocess.DEVNULL,
@@ -88,6 +97,11 @@ class ProcessLink(Link):
 
         self._forwarder = threading.Thread(target=forward_errors, daemon=True, name="remotedev-err")
         self._forwarder.start()
+
+    def start_beats(self, mark: str, seconds: float) -> None:
+        if self._watchdog and self._watchdog.stdin:
+            with contextlib.suppress(OSError, ValueError):  # It has been closed.
+                os.write(self._watchdog.stdin.fileno(), f"{seconds:.2f} {mark}".encode())
 
     def write(self, buffers: list[Buffer]) -> int:
         try:
@@ -161,8 +175,9 @@ class ProcessLink(Link):
             self._watchdog.stdin.close()
 
     def _end_watchdog(self) -> None:
-        if self._watchdog:
-            self._watchdog.kill()
+        if self._watchdog and self._watchdog.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._watchdog.pid, signal.SIGKILL)
             self._watchdog.wait()
 
     def disown(self) -> None:

@@ -4,7 +4,8 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..doorbell import Doorbell
 from ..wire.frames import GREETING, Buffer
@@ -13,6 +14,7 @@ from . import bootstrap, diagnosis
 from .base import Link
 
 _TICK_SECONDS = 0.2
+_SLACK_SECONDS = 5.0
 _LONGEST_PAUSE = 5.0
 _SEGMENT_BYTES = 1 << 18
 # Sites ban an address after about five. It takes two to try with and without a shared connection.
@@ -25,9 +27,17 @@ class _Gone(Exception):
 
 class ResumingLink(Link):
     def __init__(
-        self, dial: Callable[[int], Link], seconds: float, timeout: float, heartbeat: float
+        self,
+        dial: Callable[[int], Link],
+        seconds: float,
+        timeout: float,
+        heartbeat: float,
+        keeping: Mapping[str, Any] | None = None,
     ) -> None:
-        """`dial(n)` makes the link for the nth redial, or for 0 the first connection."""
+        """`dial(n)` makes the link for the nth redial, or for 0 the first connection.
+
+        `keeping` has the daemon's options for a worker that outlives its client.
+        """
         self._link = first = dial(0)
         self.description, self.restart_line = first.description, first.restart_line
         self.worker_spin = first.worker_spin
@@ -36,6 +46,9 @@ class ResumingLink(Link):
         self.daemon = {"socket": path, "secret": secrets.token_hex(32), "seconds": seconds}
         self._dial, self._seconds, self._timeout = dial, seconds, timeout
         self._longest_silence = min(10.0, heartbeat / 2)
+        # The daemon's count starts a little after ours, so that it is there for our last try.
+        self.daemon |= {"silence": self._longest_silence + _SLACK_SECONDS, "keep": 0}
+        self.daemon |= {"beat": f"<{secrets.token_hex(12)}>\n", **(keeping or {})}
         self._stream = Stream()
         self._lock = threading.RLock()
         self._scratch = memoryview(bytearray(_SEGMENT_BYTES))
@@ -121,11 +134,16 @@ class ResumingLink(Link):
             seen = self._noise + data
             _, greeting, rest = seen.partition(GREETING)
             self._noise = None if greeting else seen[-len(GREETING) :]
+            if greeting:
+                self._start_beats()
             self._arrived.append(data[: len(data) - len(rest)])
             data = data[len(data) - len(rest) :]
         if data:
             self._arrived += self._stream.feed(data)
             self._pump()
+
+    def _start_beats(self) -> None:
+        self._link.start_beats(self.daemon["beat"], self.daemon["silence"] / 6)
 
     def exit_status(self) -> int | None:
         with self._lock:
@@ -174,6 +192,9 @@ class ResumingLink(Link):
     def _redial(self) -> None:
         with self._lock:
             self._link.abort()
+        if not self._seconds:
+            self.failure = "the link is cut"
+            return self._news.ring()
         self._on_output(
             f"remotedev: the link to {self.description} dropped. Reconnecting for up to "
             f"{self._seconds:g} s, while its worker keeps your tensors.\n".encode()
@@ -200,7 +221,8 @@ class ResumingLink(Link):
         except _Gone:
             self.failure = (
                 "its link dropped, and it was gone when we got back. It may have ended after "
-                f"reconnect={self._seconds:g} s, or the host name may lead to another machine"
+                f"reconnect={self._seconds:g} s, another client may have attached, or the "
+                "host name may lead to another machine"
             )
         finally:
             self._news.ring()
@@ -238,6 +260,7 @@ class ResumingLink(Link):
             with self._lock:
                 self._stream.restart()
                 self._link, self.is_down = link, False
+                self._start_beats()
         return is_back
 
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from ..errors import ConnectError
 from .bootstrap import PYTHON_ARGUMENTS
 
-_FORM = "ssh://[user@]host[:port][/device][?python=PATH][&env.NAME=VALUE]"
+_FORM = "ssh://[user@]host[:port][/device][?python=PATH][&keep=SECONDS][&env.NAME=VALUE]"
 # ssh puts these into ProxyCommand and Match lines, which a shell reads.
 _HOST = re.compile(r"\w[\w.\-]*|[0-9A-Fa-f:.]+(%\w+)?", re.ASCII)
 _USER = re.compile(r"\w[\w.\-@+]*", re.ASCII)
@@ -24,6 +24,7 @@ class SshAddress:
     device: str
     python: str | None
     env: dict[str, str]
+    keep: float = 0
 
     @property
     def name(self) -> str:
@@ -56,9 +57,11 @@ def parse(url: str) -> SshAddress:
     options = dict(item.partition("=")[::2] for item in parts.query.split("&") if item)
     python = unquote(options.pop("python", "")) or None
     env = {key[4:]: unquote(options.pop(key)) for key in list(options) if key.startswith("env.")}
+    if not re.fullmatch(r"\d+(\.\d*)?", keep := options.pop("keep", "0"), re.ASCII):
+        raise malformed(f"keep is a number of seconds, not {keep!r}")
     if options:
         raise malformed(f"it has no option {next(iter(options))!r}")
-    return SshAddress(user, host, port, parts.path.strip("/ "), python, env)
+    return SshAddress(user, host, port, parts.path.strip("/ "), python, env, float(keep))
 
 
 def remote_command(python: str) -> str:

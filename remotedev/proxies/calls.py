@@ -19,7 +19,7 @@ from ..session.connection import Ticket
 from ..tensors.replies import Reply
 from ..tensors.targets import TYPE, Target
 from ..transfer import downloads
-from ..wire.calls import Call, CallResults
+from ..wire.calls import Call, CallResults, Result
 from . import aliases
 from .changes import Edits
 from .pickling import Packer, Proxies
@@ -33,12 +33,12 @@ def run(
     args: Any,
     kwargs: Any,
     *,
-    keep_result: bool = False,
+    result: Result = "value",
 ) -> Any:
     if not callable(function):
         raise TypeError(f"expected a function to call on the worker, not {function!r:.100}")
     packer = Packer(proxies, target, lambda _: None)
-    return call(packer, function, args, kwargs, keep_result=keep_result)
+    return call(packer, function, args, kwargs, result=result, watch=result != "job")
 
 
 @breaks_graphs
@@ -48,11 +48,11 @@ def call(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     *,
-    keep_result: bool = False,
+    result: Result = "value",
     watch: bool = True,
 ) -> Any:
     """Call a function, or the worker's own function of that name."""
-    return finish(start(packer, function, args, kwargs, keep_result=keep_result, watch=watch))
+    return finish(start(packer, function, args, kwargs, result=result, watch=watch))
 
 
 class Started(NamedTuple):
@@ -66,7 +66,7 @@ def start(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     *,
-    keep_result: bool = False,
+    result: Result = "value",
     watch: bool = True,
     kind: type[Call] = Call,
 ) -> Started:
@@ -91,7 +91,7 @@ def start(
         watch=watch,
         streams=_streams() if packer.draws and packer.follows_streams else {},
         hooked=_hooked(packer),
-        keep_result=keep_result,
+        result=result,
     )
     settings.follow_all()
     settings.check(("python",))

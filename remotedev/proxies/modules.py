@@ -17,7 +17,7 @@ from ..tensors import targets
 from ..tensors.storage import session_of
 from ..transfer.modules import moving_module
 from ..wire.messages import Unbind
-from . import calls, objects
+from . import calls, jobs, objects
 from .mirror import Mirror, own_tensors
 from .pickling import Packer, Proxies
 
@@ -36,7 +36,7 @@ class RemoteModule(nn.Module):
         if not isinstance(module, nn.Module):
             raise TypeError(f"RemoteModule wraps an nn.Module, not a {type(module).__name__}")
         packer = _packer_for(module, target_of(dev))
-        send = partial(calls.call, packer, "identity", (module,), {}, keep_result=True)
+        send = partial(calls.call, packer, "identity", (module,), {}, result="proxy")
         made: RemoteModule = moving_module(module, send)
         return made
 
@@ -203,7 +203,7 @@ class RemoteModule(nn.Module):
 
     def __deepcopy__(self, memo: Any) -> Any:
         target = self._mirror.target
-        made = calls.run(PROXIES, target, copy.deepcopy, (self,), {}, keep_result=True)
+        made = calls.run(PROXIES, target, copy.deepcopy, (self,), {}, result="proxy")
         pairs = list(zip(self.modules(), made.modules(), strict=False))
         memo.update({id(old): new for old, new in pairs})
         for old, new in pairs:  # The worker does not have these hooks.
@@ -275,6 +275,15 @@ def _attachment(node: RemoteModule, packer: Packer) -> tuple[Any, ...]:
 
 
 PROXIES = Proxies(
-    attachers={RemoteModule: _attachment, objects.RemoteObject: objects.attachment},
-    makers={"mirror": _from_reply, "object": objects.from_reply, "held": objects.held_tensor},
+    attachers={
+        RemoteModule: _attachment,
+        objects.RemoteObject: objects.attachment,
+        jobs.Job: jobs.Job.attachment,
+    },
+    makers={
+        "mirror": _from_reply,
+        "object": objects.from_reply,
+        "held": objects.held_tensor,
+        "job": jobs.Job,
+    },
 )

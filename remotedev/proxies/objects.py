@@ -150,7 +150,7 @@ class RemoteObject(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 def _copied(proxy: RemoteObject, how: Callable[[Any], Any]) -> Any:
     far: _Wrapped = proxy.__wrapped__
-    return calls.run(far._far_proxies, far._far_target, how, (proxy,), {}, keep_result=True)
+    return calls.run(far._far_proxies, far._far_target, how, (proxy,), {}, result="proxy")
 
 
 def _in_place(name: str) -> Callable[..., Any]:

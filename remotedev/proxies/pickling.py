@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 import weakref
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
@@ -33,7 +34,7 @@ from ..tensors.storage import address_of, session_of
 from ..tensors.targets import TYPE, Target
 from ..triton.sources import definition_of, is_jit
 from ..wire.messages import AddSources, StoreObject
-from . import own_code, unchanged
+from . import as_source, own_code, unchanged
 from .editable import Editables
 from .scopes import Scopes
 
@@ -46,6 +47,7 @@ class Proxies(NamedTuple):
 
 
 _DATA = (type(None), int, float, str, tuple, list, dict, Tensor)
+_OUR_PYTHON = list(platform.python_version_tuple()[:2])
 _PICKLED_PER_WORKER = 64
 _KEPT_PER_WORKER = 1024
 _KEPT_BYTES_PER_WORKER = 64 << 20
@@ -310,29 +312,38 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _code(self, code: types.CodeType) -> Any:
         session = self.target.session
-        theirs, ours = session.facts.python, platform.python_version()
-        if theirs.split(".")[:2] != ours.split(".")[:2]:
-            raise RemoteError(
-                f"{code.co_name!r} would go to worker {session.name!r} as bytecode, which its "
-                f"Python {theirs} cannot load from Python {ours}. Use the same minor version at "
-                "both ends, or install the module that defines it on both."
-            )
-
         self.draws |= any(name in code.co_names for name in GLOBAL_STREAMS)
 
         def first_time() -> bytes:
             worker_has = partial(self._sent.editables.worker_has, self.target)
             if sources := own_code.sources_imported_by(code, self._package, worker_has):
                 session.submit(AddSources(sources))
-            return marshal.dumps(code)
+            return self._source(code) if self._sends_source else marshal.dumps(code)
 
         return self._attach(code, ("code", self.once((code, code.co_filename), first_time)))
+
+    @property
+    def _sends_source(self) -> bool:
+        """Bytecode suits only the minor version of Python that made it."""
+        return self.target.session.facts.python.split(".")[:2] != _OUR_PYTHON
+
+    def _source(self, code: types.CodeType) -> bytes:
+        session = self.target.session
+        if not (found := as_source.source_of(code)):
+            raise RemoteError(
+                f"{code.co_name!r} has to go to worker {session.name!r} as source, since that has "
+                f"Python {session.facts.python}, but {code.co_filename} has no source for it, or "
+                "was edited after it ran. Define it in a file or a notebook's cell and run that "
+                "again, or use `remotedev setup` to get this version of Python there."
+            )
+        text, place = found
+        return marshal.dumps((zlib.compress(text.encode()), code.co_freevars, tuple(place)))
 
     def _definition(self, value: Any) -> Any:
         is_module = isinstance(value, types.ModuleType)
         name = value.__name__ if is_module else getattr(value, "__module__", None)
         self.draws |= name in GLOBAL_STREAMS
-        if name == __name__:
+        if name in (__name__, as_source.__name__):
             return NotImplemented
         if isinstance(name, str) and name.partition(".")[0] == "remotedev":
             return if_installed, (name, None if is_module else value.__qualname__)
@@ -359,6 +370,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             reports.classes_sent[str(name), value.__qualname__] = value
             if len(reduced) > 2:  # cloudpickle drops it, and replies name classes by it.
                 reduced[2][0]["__qualname__"] = value.__qualname__
+                if self._sends_source:
+                    as_source.replace_written(value, reduced[2][0])
         return reduced
 
     def _goes_by_value(self, module: types.ModuleType) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from ..errors import ConnectError
 from ..links import bootstrap, diagnosis
+from ..wire.keeping import REFUSED
 from ..wire.messages import Hello
 from .connection import Connection
 
@@ -66,18 +67,23 @@ def _output(connection: Connection) -> str:
 def _explain(connection: Connection, timeout: float) -> str:
     if unfit := connection.unfit:
         if not unfit.torch:
-            remedy = f"Install torch there. {diagnosis.CHOOSE_PYTHON}"
+            remedy = f"Install torch there: {diagnosis.SET_UP} {diagnosis.CHOOSE_PYTHON}"
             return f"{unfit.python} cannot import torch ({unfit.problem}). {remedy}"
         return (
             f"{unfit.python} has torch {unfit.torch}, and this program has torch "
-            f"{torch.__version__} on Python {platform.python_version()}. {unfit.problem}"
+            f"{torch.__version__} on Python {platform.python_version()}. {unfit.problem} "
+            f"{diagnosis.SET_UP}"
         )
     reader, link, output = connection.channel.reader, connection.channel.link, _output(connection)
+    if REFUSED in output:
+        return output.partition(REFUSED)[2].partition("\n")[0]
     is_ssh = link.description.startswith("ssh://")
     shown = f"\nIts output:\n{text}" if (text := diagnosis.shown(output)) else ""
     if not connection.ended and (reader.greeted or not diagnosis.is_echo(output)):
         step = "Python started but had not loaded torch" if reader.greeted else "nothing answered"
         may_be_gateway = is_ssh and not reader.greeted
+        if reader.greeted and link.daemon.get("keep"):
+            step += ", or the kept worker was still busy for its last client,"
         hint = f" If plain ssh is quick: {diagnosis.AVOID_GATEWAY}" if may_be_gateway else ""
         return (
             f"timed out: {step} after {timeout:g} s. If the host is slow or has a job queue "

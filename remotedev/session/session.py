@@ -120,13 +120,18 @@ class Session:
             isinstance(request, tuple) or not request.is_allowed_in_capture
         ):
             self.refuse_in_capture("waiting for a value, or for a shape that is not yet known,")
-        ticket = Ticket(self._queue.position() if thread.journal else 0)
-        ticket.handle, ticket.thread = self.new_handle(ticket), thread
+        ticket = self.new_ticket()
         if isinstance(request, tuple):
             self._queue.append((*request, ticket.handle))
         else:
             request.ticket, ticket.is_interruptible = ticket.handle, isinstance(request, Call)
             self._queue.append(request)
+        return ticket
+
+    def new_ticket(self) -> Ticket:
+        thread = self.thread()
+        ticket = Ticket(self._queue.position() if thread.journal else 0)
+        ticket.handle, ticket.thread = self.new_handle(ticket), thread
         return ticket
 
     def _find_ticket(self, handle: int) -> Ticket | None:

@@ -1,9 +1,13 @@
 """The messages of a Python call on a worker."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from .messages import ErrorReport, Request, Results
+
+# What comes back: the value, a proxy of it whatever it is, a proxy only if it is a module, or at
+# once a job that will have it.
+Result = Literal["value", "proxy", "mirror", "job"]
 
 
 class KeptGraph(TypedDict):
@@ -50,7 +54,7 @@ class Call(Request[CallResults]):
     inference: bool = False
     autocast: Any = None  # A dtype, or None.
     watch: bool = False  # Whether to report changes to what went by value.
-    keep_result: bool = False  # Whether the result stays on the worker, whatever it is.
+    result: Result = "value"
     streams: dict[str, bytes] = field(default_factory=dict)  # Pickled states, by module.
     # What has hooks that only the client can run: tensors by position, and (mirror, node) pairs.
     hooked: list[Any] = field(default_factory=list)

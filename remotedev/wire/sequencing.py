@@ -20,6 +20,21 @@ _DATA, _END = b"\xf5d", b"\xf5e"
 _CONFIRM_EVERY = 1 << 18
 
 
+class Strainer:
+    """Removes a mark that another process writes, whole, between any two bytes of a stream."""
+
+    def __init__(self, mark: bytes) -> None:
+        """No message ends with the mark's first byte, and the rest of the mark lacks it."""
+        self._mark, self._held = mark, b""
+
+    def strain(self, data: bytes) -> bytes:
+        data = (self._held + data).replace(self._mark, b"")
+        cut = data.rfind(self._mark[:1], -len(self._mark))
+        may_begin = cut >= 0 and self._mark.startswith(data[cut:])
+        data, self._held = (data[:cut], data[cut:]) if may_begin else (data, b"")
+        return data
+
+
 class Stream:
     """One end. It does no I/O: write `outgoing()` and tell `wrote`, and `feed` it what arrives."""
 

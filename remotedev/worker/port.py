@@ -59,11 +59,22 @@ class Port:
         self._is_resting = False
         self._wake = Doorbell()
         self._main = threading.get_ident()
+        self._writing = threading.Lock()
+        self._has_ended = self._is_closed = False  # By the client, and by us.
 
     def watch_for_interrupts(self) -> None:
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # A launcher may pass that on.
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def close(self) -> None:
+        """After this it neither reads nor writes, so the next client gets nothing of this one's."""
+        with self._writing, self._reading:
+            self._is_closed = True
+        self._wake.ring()
+
+    def is_sending(self) -> bool:
+        return threading.get_ident() in self._senders
 
     def next_batch(self) -> Frame:
         if not self._batches:
@@ -96,7 +107,10 @@ class Port:
             return
         self._senders.add(thread)
         try:
-            self._write(encode(kind, meta, blob, route))
+            with self._writing:
+                if self._is_closed:
+                    raise LinkEnded
+                self._write(encode(kind, meta, blob, route))
         except OSError:
             raise LinkEnded from None
         finally:
@@ -124,13 +138,16 @@ class Port:
 
     def interruptibly(self, ticket: int, action: Callable[[], T]) -> T:
         """Run `action`, raising KeyboardInterrupt in it if the client stops waiting for it."""
-        if ticket in self._cancelled:
+        if self._is_abandoned(ticket):
             raise KeyboardInterrupt
         try:
             self._running_ticket = ticket
             return action()
         finally:
             self._running_ticket = None
+
+    def _is_abandoned(self, ticket: int | None) -> bool:
+        return ticket is not None and (self._has_ended or ticket in self._cancelled)
 
     def _read(self) -> None:
         try:
@@ -143,6 +160,7 @@ class Port:
                 else:
                     self._on_notice(parse(Notice, frame.meta), frame.blob)
         except (EOFError, OSError):
+            self._has_ended = True
             raise LinkEnded from None
         except BadFrame as error:
             raise self.give_up(f"the link damaged what the client sent: {error}") from None
@@ -161,7 +179,7 @@ class Port:
     def _watch(self) -> None:
         # Reading ahead only during long work spares every other command a thread hand-off.
         supervisor, idle_ticks = os.getppid(), 0
-        while os.getppid() == supervisor:
+        while not self._is_closed:
             turns = self._idle_turns
             self._is_resting = idle_ticks > _TICKS_BEFORE_REST
             self._wake.wait(10 * _TICK_SECONDS if self._is_resting else _TICK_SECONDS)
@@ -169,15 +187,18 @@ class Port:
             if turns == self._idle_turns and not idle_ticks:
                 with contextlib.suppress(LinkEnded):
                     self._read_ahead()
-                if self._running_ticket in self._cancelled:
+                if self._is_abandoned(self._running_ticket):
                     signal.pthread_kill(self._main, signal.SIGINT)
-        os._exit(1)
+            if os.getppid() != supervisor:
+                os._exit(1)
 
     def _read_ahead(self) -> None:
         """The client's window bounds how much there can be."""
         patience = 0.0
         while self._source.wait_readable(patience) and self._reading.acquire(blocking=False):
             try:
+                if self._is_closed:
+                    return
                 if self._source.wait_readable(0):
                     self._read()
                 # The rest of an upload is about to follow.
@@ -188,6 +209,6 @@ class Port:
 
     def _on_interrupt(self, *_: object) -> None:
         # Never inside a send, which would cut a frame short: the watcher signals again.
-        if self._running_ticket in self._cancelled and self._main not in self._senders:
+        if self._is_abandoned(self._running_ticket) and self._main not in self._senders:
             self._running_ticket = None
             raise KeyboardInterrupt

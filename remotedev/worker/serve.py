@@ -1,30 +1,41 @@
-"""The worker's main loop, and the forwarding of what its code prints or warns."""
+"""The worker's main loop: a fresh executor for each of its clients, one after another."""
 
 import atexit
+import contextlib
 import ctypes
 import faulthandler
 import gc
-import io
 import os
 import platform
 import select
 import socket
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .. import pipes
 from ..protocol.internals import torch_version_problem
-from ..protocol.values import class_name
-from ..wire.messages import CannotStart, Hello, Printed, Warned
-from .device import devices
+from ..protocol.settings import Follower
+from ..wire.keeping import ChooseGpu, WatchJob
+from ..wire.messages import CannotStart, Hello
+from .device import choosing, devices
 from .executor import Executor
+from .host import machine, sockets
 from .host.output import Output
 from .kernels import triton_names
 from .port import LinkEnded, Port
+from .python import kept
+from .python.printing import Printer
 
+_LOGOUT = (
+    "this host ends a user's processes at logout (KillUserProcesses), so keep= cannot keep the "
+    "worker. Run `loginctl enable-linger` there, and connect through the launcher "
+    '["ssh", HOST, "systemd-run", "--user", "--scope", "--quiet"]. Or ask to be added to '
+    "KillExcludeUsers in logind.conf."
+)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -32,6 +43,9 @@ class _Pipe:
     def __init__(self, descriptor: int, spin_seconds: float) -> None:
         self._descriptor = descriptor
         self._spin_seconds = spin_seconds
+
+    def __del__(self) -> None:
+        os.close(self._descriptor)  # Only now can no thread be watching it.
 
     def wait_readable(self, timeout: float | None) -> bool:
         spin = self._spin_seconds if timeout is None else 0
@@ -43,39 +57,25 @@ class _Pipe:
         raise EOFError
 
 
-class _Forwarded(io.RawIOBase):
-    """Prints travel on the link, so they arrive before the reply to the call that made them."""
+class _Settings(Follower):
+    """Torch's switches belong to the process, so a job shares them with each client."""
 
-    def __init__(self, port: Port, name: str) -> None:
-        self._port = port
-        self._pid = os.getpid()
-        self.name = name
+    def follow(self, changed: dict[str, Any]) -> None:
+        if kept.running:
+            names = [n for n in changed | self._changed if changed.get(n) != self._changed.get(n)]
+            if not names:
+                return
+            warnings.warn(
+                f"a job is running, and now follows this program's setting of: {', '.join(names)}. "
+                "Use the same settings as the program that submitted it.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        super().follow(changed)
 
-    def writable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return 2
-
-    def write(self, data: Any) -> int:
-        if os.getpid() != self._pid:
-            return os.write(2, data)
-        self._port.announce(Printed(self.name, bytes(data).decode(errors="replace")))
-        return len(data)
-
-
-def _forward_output(port: Port) -> None:
-    for name in ("stdout", "stderr"):
-        raw = _Forwarded(port, name)
-        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True)
-        setattr(sys, name, stream)
-
-    def show(message: object, category: type, filename: str, line: int, *_: object) -> None:
-        classes = [class_name(kind) for kind in category.__mro__]
-        port.announce(Warned(classes, str(message), filename, line))
-
-    warnings.simplefilter("always")  # The client's filters decide.
-    warnings.showwarning = show  # type: ignore[assignment]
+    def restore(self) -> None:
+        if not kept.running:
+            super().restore()
 
 
 def _keep_freed_memory() -> None:
@@ -108,21 +108,75 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
         return output.announce(CannotStart(sys.executable, str(torch.__version__), problem))
     faulthandler.enable(2)
     _keep_freed_memory()
+    settings, printer, variables = _Settings(), Printer(), dict(os.environ)
+    gc.freeze()  # Each full collection would otherwise walk all of torch.
+    gc.enable()
+    clients = _clients(source, output) if options["daemon"] else [(source, options)]
+    for descriptor, wishes in clients:
+        if wishes.get("mark") and not kept.running:  # It is not the first.
+            torch.seed()
+            os.environ.clear()
+            os.environ.update(variables)
+        _serve_client(descriptor, output, wishes, settings, printer)
+        if wishes["daemon"].get("keep"):
+            gc.collect()
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+    kept.values.clear()
+    atexit._run_exitfuncs()
+
+
+def _clients(source: int, output: Output) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each one's pipe and options, as the daemon sends them."""
+    daemon = socket.socket(fileno=source)
+
+    def tell(status: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # It is ending us.
+            sockets.send(daemon, status)
+
+    kept.observers.append(tell)
+    kept.report()
+    while True:
+        try:
+            options, [descriptor] = sockets.receive(daemon)
+        except OSError:
+            return
+        if options["mark"]:
+            output.write([options["mark"].encode()])
+        yield descriptor, options
+
+
+def _serve_client(
+    source: int, output: Output, options: dict[str, Any], settings: Follower, printer: Printer
+) -> None:
     if options["threads"]:
         torch.set_num_threads(options["threads"])
     port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
     port.watch_for_interrupts()
     executor = Executor(port, options["name"])
-    gc.freeze()  # Each full collection would otherwise walk all of torch.
-    gc.enable()
+    executor._settings = settings  # A new one would take the last client's for the worker's own.
+    table = executor._store.table
+
+    def watch(command: WatchJob) -> None:
+        def reply(_: object) -> None:
+            with contextlib.suppress(LinkEnded):
+                port.reply(command.ticket, None)
+
+        table[command.job][0].ended.add_done_callback(reply)
+
+    executor.handlers[WatchJob] = watch
+    executor.handlers[ChooseGpu] = lambda _: (choosing.freest_gpu(),)
+    printer.port = port
     try:
-        _forward_output(port)
         port.announce(greeting())
+        if options["daemon"].get("keep") and machine.ends_at_logout():
+            warnings.warn(_LOGOUT, RuntimeWarning, stacklevel=1)
         while True:
             executor.run_next_batch()
     except LinkEnded:
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-        warnings.showwarning = lambda *_: None
+        printer.port = None
+        port.close()
         # The user's objects get to close their files, without torch's slow teardown.
         executor.close()
-        atexit._run_exitfuncs()
+        executor.handlers.clear()
+        port.handlers.clear()

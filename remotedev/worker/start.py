@@ -8,8 +8,10 @@ import traceback
 from functools import partial
 from typing import Any, NoReturn
 
+from ..wire.frames import GREETING
 from ..wire.messages import CannotStart
-from .host import child
+from .host import child, commands
+from .host.attaching import attach
 from .host.daemon import become_daemon
 from .host.output import Output
 from .host.supervisor import supervise
@@ -18,8 +20,12 @@ from .host.supervisor import supervise
 def main(message: dict[str, Any]) -> NoReturn:
     _name_process()
     options = message["options"]
-    if options["daemon"]:
-        become_daemon(options["daemon"], options["beat_seconds"])
+    if command := options.get("command"):
+        os.write(1, GREETING)
+        getattr(commands, command[0])(*command[1:])
+        sys.exit()
+    if daemon := options["daemon"]:
+        become_daemon(options, attach(options) if daemon["keep"] else None)
     supervise(partial(child.start, message), options["beat_seconds"])
 
 

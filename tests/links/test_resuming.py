@@ -21,7 +21,7 @@ from remotedev.session.session import Session
 from remotedev.tensors import targets
 from remotedev.wire import messages
 from remotedev.wire.frames import GREETING
-from remotedev.wire.sequencing import Stream
+from remotedev.wire.sequencing import Strainer, Stream
 
 from .. import servers
 from ..support import assert_same, eventually, has_ended, python_command, running, tied_net, train
@@ -167,6 +167,23 @@ def test_ctrl_c_ends_the_wait_and_an_abandoned_worker_ends_by_itself(sshd, relay
 
 
 @pytest.mark.slow
+def test_a_worker_notices_a_silence_that_its_sshd_does_not(sshd, relay):
+    with behind(sshd, relay, reconnect=1, heartbeat=8) as dev:
+        path, pid = socket_of(dev), dev.run(os.getpid)
+        relay.flowing.clear()
+    eventually(lambda: has_ended(pid) and not path.parent.exists(), 120)
+
+
+def test_beats_are_strained_out_wherever_they_fall():
+    mark, data = b"<beat>\n", b"a<be<<b\n"
+    for at in range(len(data) + 1):
+        sent = data[:at] + mark * 2 + data[at:]
+        for cut in range(len(sent)):
+            strainer = Strainer(mark)
+            assert strainer.strain(sent[:cut]) + strainer.strain(sent[cut:]) == data
+
+
+@pytest.mark.slow
 def test_a_worker_that_died_during_the_drop_says_how(sshd, relay):
     with behind(sshd, relay) as dev:
         path, pid = socket_of(dev), dev.run(os.getpid)
@@ -191,7 +208,7 @@ def test_a_stopped_client_keeps_its_worker_and_its_sleep_does_not_count(sshd, re
     """)
     with running(script) as client:
         eventually(lambda: psutil.Process(client.pid).status() == psutil.STATUS_STOPPED)
-        time.sleep(6)
+        time.sleep(10)
         client.send_signal(signal.SIGCONT)
         assert client.communicate(timeout=30) == ("[1.0, 1.0]\n", "")
 

@@ -5,14 +5,12 @@ import copy
 import dataclasses
 import os
 import threading
-import time
 
 import numpy
 import pytest
 import torch
 
 from remotedev import RemoteError, RemoteObject
-from remotedev.tensors import targets
 
 from ..support import assert_same, bad_lookup, counting
 
@@ -186,13 +184,6 @@ def test_what_cannot_be_sent_is_named(dev, other):
         dev.run(print, threading.Lock())
     with pytest.raises(RemoteError, match="belongs to worker 'other'"):
         dev.run(print, other.create(list))
-
-
-def test_bytecode_is_refused_across_python_versions(dev, monkeypatch):
-    monkeypatch.setattr(targets.resolve(dev).session.facts, "python", "3.99.0")
-    with pytest.raises(RemoteError, match=r"Python 3.99.0 cannot load"):
-        dev.run(lambda: 1)
-    assert dev.run(time.sleep, 0) is None
 
 
 def test_an_unchanged_function_is_not_pickled_again_and_a_changed_one_is(dev, monkeypatch):

@@ -1,203 +1,258 @@
-"""Stands between a link and the supervisor, and keeps the worker while its client redials.
+"""Stands between the links and the supervisor. It keeps the worker while its client redials, and
+from one client to the next if it was started with `keep`.
 
-A new connection hands its standard streams over a Unix socket, with a secret.
+A new connection hands its standard streams over a Unix socket. The worker gets a fresh pipe for
+each client over another socket, on which it also says what it holds.
 """
 
 import contextlib
 import hmac
+import json
 import os
 import select
 import signal
 import socket
 import sys
 import time
-from collections import deque
 from typing import Any, NoReturn
 
-from ... import pipes
-from ...wire.frames import GREETING, BadFrame, Buffer, unwritten
-from ...wire.sequencing import GOODBYE, Stream
+from ...wire.frames import GREETING
+from . import sockets
+from .client import Client, read
 
-_space = memoryview(bytearray(1 << 18))  # `os.read` would map this much afresh for each call.
-_MOST_UNCONFIRMED = 16 << 20
-_MOST_ERROR_BYTES = 1 << 20
+_LOG_BYTES = 1 << 20
+_STOPPING_SECONDS = 5.0  # For a connected client to learn of it.
+_FIRST_CLIENT_SECONDS = 30.0
 
 
-def become_daemon(options: dict[str, Any], beat_seconds: float) -> None:
-    """Returns in a child, whose standard streams lead to the daemon."""
+def become_daemon(options: dict[str, Any], named: sockets.Listener | None) -> None:
+    """Returns in a child, whose standard streams lead to the daemon.
+
+    With `named`, every client comes through that socket. Otherwise the only one is on our streams.
+    """
     with contextlib.suppress(PermissionError):  # The end of a local launcher must not be ours.
         os.setsid()
-    (source, to_worker), (from_worker, sink), (errors, error_sink) = os.pipe(), os.pipe(), os.pipe()
+    source, control = (end.detach() for end in socket.socketpair())
+    (from_worker, sink), (errors, error_sink) = os.pipe(), os.pipe()
     pid = os.fork()
     if pid == 0:
         for number, descriptor in enumerate((source, sink, error_sink)):
             os.dup2(descriptor, number)
-    for descriptor in source, sink, error_sink, *([to_worker, from_worker, errors] * (pid == 0)):
+        if named:
+            named.disown()
+    for descriptor in source, sink, error_sink, *([control, from_worker, errors] * (pid == 0)):
         os.close(descriptor)
     if pid:
-        _Daemon(options, beat_seconds, (to_worker, from_worker, errors)).serve(pid)
-
-
-def _read(descriptor: int) -> bytes | None:
-    """Empty at the end of the stream, and None if nothing is there yet."""
-    try:
-        return bytes(_space[: os.readv(descriptor, [_space])])
-    except BlockingIOError:
-        return None
-    except OSError:
-        return b""
+        _Daemon(options, named, (control, from_worker, errors)).serve(pid)
 
 
 class _Daemon:
-    def __init__(self, options: dict[str, Any], beat_seconds: float, worker: Any) -> None:
-        self._options, self._beat_seconds = options, beat_seconds
-        self._to_worker, self._from_worker, self._worker_errors = worker
-        self._stream = Stream()
-        self._inbound: deque[Buffer] = deque()  # The client's window bounds it.
-        self._errors = b""
-        self._connection: list[int] = []  # Its input, output and errors, and who handed them over.
-        self._broken: set[int] = set()  # Descriptors that are no longer worth a look.
-        self._tail = b""
-        self._dropped_at = self._beat_at = 0.0
-        self._is_dismissed = False
+    def __init__(
+        self, options: dict[str, Any], named: sockets.Listener | None, worker: Any
+    ) -> None:
+        self._options, self._named = options, named
+        self._control = socket.socket(fileno=worker[0])
+        self._from_worker, self._worker_errors = worker[1:]
+        self._open = set(worker)  # Those of the three that have not ended.
+        self._keep = options["daemon"]["keep"]
+        self._client: Client | None = None
+        self._rejoining: sockets.Listener | None = None  # Where that client redials.
+        self._clients = 0
+        self._status: dict[str, Any] = {"pid": 0, "jobs": 0, "kept": []}
+        self._unread_status = b""
+        self._log, self._logged = bytearray(), 0
+        self._started_at = time.monotonic()
+        self._busy_at = self._started_at + _FIRST_CLIENT_SECONDS
+        self._ends_at = float("inf")
 
     def serve(self, pid: int) -> NoReturn:
         for ignored in (signal.SIGINT, signal.SIGHUP):
             signal.signal(ignored, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         try:
-            with contextlib.ExitStack() as cleanup:
-                listener = self._listen(cleanup)
-                os.read(self._from_worker, len(GREETING))  # Each connection gets its own.
-                for descriptor in self._to_worker, self._from_worker, self._worker_errors:
-                    os.set_blocking(descriptor, False)
-                self._attach([os.dup(number) for number in range(3)])
-                for number in range(3):
-                    os.dup2(os.open(os.devnull, os.O_RDWR), number)
-                while not self._is_over():
-                    self._turn(listener)
+            os.read(self._from_worker, len(GREETING))  # Each connection gets its own.
+            for descriptor in self._from_worker, self._worker_errors:
+                os.set_blocking(descriptor, False)
+            if not self._named:
+                self._admit(self._options, [os.dup(number) for number in range(3)])
+            for number in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            while not self._is_over():
+                self._turn()
         finally:
-            os.close(self._to_worker)  # The supervisor now ends the worker.
+            for listener in filter(None, (self._named, self._rejoining)):
+                listener.remove()
+            self._release_worker()
             os._exit(self._exit_status(pid))
 
-    def _listen(self, cleanup: contextlib.ExitStack) -> socket.socket | None:
-        path, listener = self._options["socket"], socket.socket(socket.AF_UNIX)
-        try:
-            os.mkdir(os.path.dirname(path), 0o700)
-            cleanup.callback(os.rmdir, os.path.dirname(path))
-            listener.bind(path)
-            cleanup.callback(os.unlink, path)
-        except OSError as error:
-            print(f"remotedev: this worker cannot outlive its link: {error}", file=sys.stderr)
-            self._options["seconds"] = 0
-            return None
-        listener.listen()
-        return listener
+    def _release_worker(self) -> None:
+        """The supervisor then ends it."""
+        if self._client:
+            self._client.release_worker()
+        self._open.discard(self._control.fileno())
+        self._control.close()
 
     def _exit_status(self, pid: int) -> int:
         """Until the worker has ended, what it writes must not block it."""
-        self._stream = Stream()
-        outputs = {self._from_worker, self._worker_errors}
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            for descriptor in select.select(list(outputs), [], [], 0.02)[0]:
-                if (data := _read(descriptor)) == b"":
-                    outputs.remove(descriptor)
-                elif data and descriptor == self._worker_errors:
-                    self._errors += data
-            self._write_errors()
+            for descriptor in select.select(list(self._open), [], [], 0.02)[0]:
+                data = self._take(descriptor)
+                self._note(data if descriptor == self._worker_errors else b"")
         return os.waitstatus_to_exitcode(ended[1]) % 256
 
+    @property
+    def _is_dead(self) -> bool:
+        return self._from_worker not in self._open
+
     def _is_over(self) -> bool:
-        if not self._connection:
-            waited = time.monotonic() - self._dropped_at
-            return self._is_dismissed or waited >= self._options["seconds"]
-        is_silent = self._from_worker in self._broken and not self._stream.unconfirmed_bytes
-        return self._is_dismissed or is_silent
+        now, client = time.monotonic(), self._client
+        if client or (self._status["jobs"] and not self._is_dead):
+            self._busy_at = now
+        if client and client.is_gone:
+            if not self._named or (self._is_dead and client.has_left):
+                return True
+            self._dismiss()
+        elif client:
+            is_told = self._is_dead and client.is_connected and not client.stream.unconfirmed_bytes
+            return is_told or now >= self._ends_at
+        # One that died alone stays for its time, so that its log can be read.
+        never_ran = self._is_dead and self._clients and not self._status["pid"]
+        return never_ran or self._ends_at < float("inf") or now - self._busy_at >= self._keep
 
-    def _attach(self, connection: list[int]) -> None:
-        self._detach()
-        self._connection, self._tail = connection, b""
-        for descriptor in connection[:3]:
-            os.set_blocking(descriptor, False)
-            pipes.widen(descriptor)
-        self._stream.restart()
-        self._write(connection[1], [GREETING])
+    def _turn(self) -> None:
+        client = self._client
+        readers, writers = client.pump() if client else ([], [])
+        readers += self._open - ({self._from_worker} if client and not client.has_room else set())
+        listeners = [each.socket for each in (self._rejoining, self._named) if each]
+        readers += [each.fileno() for each in listeners]
+        ready = select.select(readers, writers, [], self._options["beat_seconds"])[0]
+        if self._control.fileno() in ready:
+            self._hear_status(self._take(self._control.fileno()))
+        if self._worker_errors in ready:
+            self._note(self._take(self._worker_errors))
+        data = self._take(self._from_worker) if self._from_worker in ready else b""
+        if client:
+            client.send(data)
+            if self._is_dead:
+                client.stream.finish()
+            client.listen(ready)
+        if called := [each for each in listeners if each.fileno() in ready]:
+            self._accept(called[0])
 
-    def _detach(self) -> None:
-        self._broken -= set(self._connection)
-        while self._connection:
-            os.close(self._connection.pop())
-        self._dropped_at = time.monotonic()
+    def _take(self, descriptor: int) -> bytes:
+        if (data := read(descriptor)) == b"":
+            self._open.discard(descriptor)
+        return data or b""
+
+    def _hear_status(self, data: bytes) -> None:
+        *lines, self._unread_status = (self._unread_status + data).split(b"\n")
+        if lines:
+            self._status = json.loads(lines[-1])
+
+    def _note(self, output: bytes) -> None:
+        self._log += output
+        self._logged += len(output)
+        del self._log[:-_LOG_BYTES]
+        if self._client:
+            self._client.show(output)
+
+    # Clients
+
+    def _admit(self, options: dict[str, Any], connection: list[int]) -> None:
+        self._dismiss()
+        source, sink = os.pipe()
+        mark = os.urandom(16).hex() if self._clients else ""
+        self._clients += 1
+        self._keep = options["daemon"]["keep"]
+        self._client = Client(options, sink, mark.encode())
+        self._client.attach(connection)
+        with contextlib.suppress(OSError):  # The worker's own output says why it has ended.
+            sockets.send(self._control, options | {"mark": mark}, [source])
+        os.close(source)
+        try:
+            self._rejoining = sockets.Listener(options["daemon"]["socket"])
+        except OSError as error:
+            self._note(f"remotedev: this worker cannot outlive its link: {error}\n".encode())
+            self._client.options["seconds"] = 0
+
+    def _dismiss(self) -> None:
+        if self._client:
+            self._client.close()
+        if self._rejoining:
+            self._rejoining.remove()
+        self._client = self._rejoining = None
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError), listener.accept()[0] as caller:
             caller.settimeout(2)
-            secret, descriptors, _, _ = socket.recv_fds(caller, 256, 3)
-            if hmac.compare_digest(secret, self._options["secret"].encode()) and descriptors[2:]:
-                caller.send(b".")
-                return self._attach([*descriptors, caller.detach()])
-            for descriptor in descriptors:
-                os.close(descriptor)
-
-    def _write(self, descriptor: int, buffers: list[Buffer]) -> int:
-        try:
-            return os.writev(descriptor, buffers)
-        except BlockingIOError:
-            return 0
-        except OSError:  # A dead client's goodbye may still be on its way.
-            self._broken.add(descriptor)
-            return 0
-
-    def _write_errors(self) -> None:
-        if self._errors and self._connection:
-            self._errors = self._errors[self._write(self._connection[2], [self._errors]) :]
-
-    def _turn(self, listener: socket.socket | None) -> None:
-        stream, connection = self._stream, self._connection
-        if (
-            time.monotonic() > self._beat_at
-        ):  # Even for a frozen worker, so that it is not the link.
-            self._beat_at = time.monotonic() + self._beat_seconds
-            stream.beat()
-        self._write_errors()
-        while connection and stream.outgoing():
-            if not (count := self._write(connection[1], stream.outgoing())):
-                break
-            stream.wrote(count)
-        while self._inbound and (count := self._write(self._to_worker, [self._inbound[0]])):
-            self._inbound.extendleft(unwritten([self._inbound.popleft()], count))
-        readers = [self._worker_errors, *connection[:1], *([listener.fileno()] if listener else [])]
-        readers += [self._from_worker] * (stream.unconfirmed_bytes < _MOST_UNCONFIRMED)
-        writers = connection[1:2] * bool(stream.outgoing()) + connection[2:3] * bool(self._errors)
-        writers += [self._to_worker] * bool(self._inbound)
-        watched = [
-            [each for each in side if each not in self._broken] for side in (readers, writers)
-        ]
-        ready = select.select(watched[0], watched[1], [], self._beat_seconds)[0]
-        if self._worker_errors in ready and (data := self._take(self._worker_errors)):
-            self._errors = (self._errors + data)[-_MOST_ERROR_BYTES:]
-        if self._from_worker in ready and (data := self._take(self._from_worker)):
-            stream.send(data)
-        if self._from_worker in self._broken:
-            stream.finish()
-        if connection and connection[0] in ready:
-            self._hear(_read(connection[0]))
-        if listener and listener.fileno() in ready:
-            self._accept(listener)
-
-    def _take(self, descriptor: int) -> bytes | None:
-        if (data := _read(descriptor)) == b"":
-            self._broken.add(descriptor)
-        return data
-
-    def _hear(self, data: bytes | None) -> None:
-        if data == b"":
-            self._is_dismissed = self._tail.endswith(GOODBYE)
-            if not self._is_dismissed:
-                self._detach()
-        elif data:
-            self._tail = (self._tail + data[-len(GOODBYE) :])[-len(GOODBYE) :]
+            request, descriptors = sockets.receive(caller)
             try:
-                self._inbound += self._stream.feed(memoryview(data))
-            except BadFrame:  # The goodbye is no segment, and nothing else should be here.
-                self._is_dismissed = True
+                answer = self._answer(request, descriptors, caller)
+                sockets.send(caller, answer)
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+
+    def _answer(
+        self, request: dict[str, Any], streams: list[int], caller: socket.socket
+    ) -> dict[str, Any]:
+        def held() -> list[int]:
+            """The caller waits until these are closed."""
+            return list(map(os.dup, (*streams, caller.fileno())))
+
+        match request:
+            case {"verb": "resume", "secret": str(secret)} if self._client and streams[2:]:
+                if not hmac.compare_digest(
+                    secret.encode(), self._client.options["secret"].encode()
+                ):
+                    return {}
+                self._client.attach(held())
+            case {"verb": "attach"} if self._named and streams[2:]:
+                if self._is_dead and self._clients:
+                    self._ends_at = 0  # It makes way for a fresh one.
+                if self._ends_at < float("inf"):
+                    return {}
+                if refusal := self._refusal(request):
+                    return refusal
+                self._admit(request["options"], held())
+            case {"verb": "stop"}:
+                held()  # Until this process ends.
+                self._note(b"remotedev: this worker was ended by `remotedev stop`.\n")
+                self._ends_at = time.monotonic() + _STOPPING_SECONDS
+                self._release_worker()
+            case {"verb": "log", "start": int(start)}:
+                unseen = self._log[max(0, len(self._log) - (self._logged - start)) :]
+                return {"text": unseen.decode("latin-1"), "end": self._logged}
+            case _:
+                return self._description()
+        return {"wait": True}
+
+    def _refusal(self, request: dict[str, Any]) -> dict[str, Any]:
+        ours, theirs = self._options["daemon"], request["options"]["daemon"]
+        if request["version"] != ours["version"]:
+            return {
+                "refused": f"it was started by remotedev {ours['version']}, and this is "
+                f"{request['version']}. Attach with that version"
+            }
+        if theirs["python"] != ours["python"] or not theirs["env"].items() <= ours["env"].items():
+            return {"refused": "it was started with another python or env. Attach with the same"}
+        if self._client and self._client.is_connected and not self._client.has_left:
+            owner = self._client.options["client"]
+            return {"refused": f"it is in use by {owner}. Close that client", "may_pass": True}
+        return {}
+
+    def _description(self) -> dict[str, Any]:
+        client, now = self._client, time.monotonic()
+        if self._is_dead:
+            state = "dead"
+        elif client:
+            state = "connected" if client.is_connected else "link down"
+        else:
+            state = "running" if self._status["jobs"] else "idle"
+        return self._status | {
+            "daemon": os.getpid(),
+            "name": self._options["name"],
+            "home": sockets.home(),
+            "state": state,
+            "age": now - self._started_at,
+        }

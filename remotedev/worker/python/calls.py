@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import marshal
+import importlib.util
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -20,11 +20,11 @@ from ..kernels import autograd
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
-from . import iterables, lending, streams
+from . import iterables, kept, lending, streams
 from .changes import Watch
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
-from .unpickling import Unpickler, missing_package, register_models
+from .unpickling import Unpickler, load_code, missing_package, register_models
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -73,6 +73,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "package_stamp": lending.stamp,
     "package_archive": lending.archive,
     **{f.__name__: f for f in (lending.named, lending.repeat, lending.members)},
+    **kept.FUNCTIONS,
     "load_state": _load_own_state,
     "operator": lambda owner, name, *args: getattr(operator, name)(owner, *args),
     **{f.__name__: f for f in (setattr, delattr, len, iter, next, str, bool, dir)},
@@ -111,6 +112,8 @@ class _CallResults(Results):
         for index, mirror in enumerate(self._mirrors):
             if id(value) in mirror.numbers:
                 return ["module", index, mirror.numbers[id(value)]]
+        if type(value) is kept.Job and not any(value is each for each in self._inputs):
+            return ["job", self.keep(value, [])[1]]
         return super().other(value)
 
 
@@ -128,10 +131,22 @@ class Calls:
         mirrors: list[Mirrored] = [store.table[handle][0] for handle, _, _ in mirrors_sent]
         if self._failures.failed and self._failures.blame(_handles(call, mirrors)):
             return None
+        if kept.running and any(kept.is_in_job(*m.nodes[0].parameters()) for m in mirrors):
+            raise RuntimeError(
+                "a job is using this module, and a call would reset its mode and its gradients. "
+                "Wait for the job, or cancel it. Its parameters can be read meanwhile."
+            )
+        if call.result == "job" and call.hooked:
+            raise RuntimeError(
+                "a job cannot run a hook, or a replaced forward, that is on the client. Remove it, "
+                "or register it inside the job."
+            )
         values: list[Any] = []
         inputs: dict[int, Input] = {}
         for mirror, (_, state, _) in zip(mirrors, mirrors_sent, strict=True):
-            if state:
+            if mirror.before_job and mirror.before_job == mirror.snapshot():
+                mirror.before_job = None
+            if state and not mirror.before_job:  # Otherwise it would undo what the job did.
                 mirror.follow(store, *state)
         for kind, *details in call.attachments:
             values.append(self._attachment(kind, details, mirrors))
@@ -141,9 +156,12 @@ class Calls:
             for index, (tensor, role) in enumerate(mirror.tensors):
                 gradient = tensor_at(store, gradients[index]) if index in gradients else None
                 inputs[len(values)] = Input(tensor, role, gradient, is_copy=False)
+                if mirror.before_job:
+                    inputs[len(values)].placement = mirror.before_job[1][index]
                 values.append(tensor)
-        before = [mirror.fingerprint() for mirror in mirrors]
+        before = [m.before_job[0] if m.before_job else m.fingerprint() for m in mirrors]
         function, watch = self._port.interruptibly(ticket, lambda: self._load(call, values, inputs))
+        job, function = (function, _draw(call)) if call.result == "job" else (None, function)
         drawn: dict[str, Any] = {}
         value = error = None
         try:
@@ -159,6 +177,11 @@ class Calls:
             error = describe_error(raised, with_traceback=True)
         finally:
             _restore_thread_state()
+        for mirror in mirrors:
+            mirror.before_job = mirror.snapshot() if job else None
+        if job and not error:
+            value = kept.Job(functools.partial(_invoke_aside, self._devices, call, job), values)
+            inputs, before = {}, []  # They are the job's from here on.
         results = store.table[ticket] = _CallResults(store, values, mirrors)
         results.records_history = call.grad_enabled and any(x.tracked for x in inputs.values())
         for index, (kind, handle, *_) in enumerate(call.attachments):
@@ -167,11 +190,15 @@ class Calls:
         written, moved, new_gradients, frozen = _changes(inputs, results)
         modules = [
             [index, mirror.describe(results)]
-            for index, mirror in enumerate(mirrors)
-            if mirror.fingerprint() != before[index]
+            for index, (mirror, fingerprint) in enumerate(zip(mirrors, before, strict=False))
+            if mirror.fingerprint() != fingerprint
         ]
-        keeps = call.keep_result and not error
-        encoded = _kept(value, device, results) if keeps else results.encode(value)
+        if call.result == "proxy" and not error:
+            encoded = _proxy(value, device, results)
+        elif call.result == "mirror" and isinstance(value, nn.Module):
+            encoded = _mirror(value, results)
+        else:
+            encoded = results.encode(value)
         changes = results.changes(watch) if watch else None
         graph, cut_off = _graph(inputs, results, device) if call.grad_enabled else (None, [])
         reply: CallResults = {
@@ -193,6 +220,8 @@ class Calls:
         match kind, details:
             case "tensor", [location, role, is_parameter, gradient, is_copy]:
                 leaf = (parameter_at if is_parameter else tensor_at)(store, location)
+                if kept.is_in_job(leaf):  # The same memory, but not the job's gradient.
+                    leaf = nn.Parameter(leaf.detach(), requires_grad=False)
                 return Input(leaf, role, gradient and tensor_at(store, gradient), is_copy)
             case "object", [handle]:
                 return store.table[handle][0]
@@ -204,7 +233,7 @@ class Calls:
                 return torch.device(name)
             case "code", [handle]:
                 if isinstance(store.table[handle], bytes):
-                    store.table[handle] = marshal.loads(store.table[handle])
+                    store.table[handle] = load_code(store.table[handle])
                 return store.table[handle]
         raise ValueError(f"unknown attachment {kind!r}")
 
@@ -224,7 +253,9 @@ class Calls:
         memo = unpickler.memo.copy()
         register_models(memo.values())
         memo = memo if call.watch else {}
-        if call.keep_result:  # The copies are the new object's own, but its draws must not recur.
+        if (
+            call.result == "proxy"
+        ):  # The copies are the new object's own, but its draws must not recur.
             memo = {n: each for n, each in memo.items() if generators.state_of(each) is not None}
         watch = Watch(memo, values, copies) if memo else None
         return lambda: function(*args, **kwargs), watch
@@ -238,6 +269,17 @@ def _invoke(call: Call, function: Callable[[], Any]) -> Any:
     ):
         torch.set_grad_enabled(call.grad_enabled)
         return function()
+
+
+def _invoke_aside(devices: Devices, call: Call, function: Callable[[], Any]) -> Any:
+    devices.select(torch.device(call.device))  # Each thread has a current device.
+    return _invoke(call, function)
+
+
+def _draw(call: Call) -> Callable[[], Any]:
+    """One draw from each of the client's streams seeds the worker's own, for a job."""
+    names = [name for name in call.streams if importlib.util.find_spec(name.partition(".")[0])]
+    return lambda: [generators.global_generator(name).random() for name in names]
 
 
 @contextlib.contextmanager
@@ -303,7 +345,7 @@ def _changes(inputs: dict[int, Input], results: Results) -> tuple[list[Any], ...
     return written, moved, gradients, frozen
 
 
-def _kept(value: Any, device: torch.device, results: Results) -> Any:
+def _proxy(value: Any, device: torch.device, results: Results) -> Any:
     if isinstance(value, torch.Tensor):
         return results.encode(value)
     if not isinstance(value, nn.Module):
@@ -311,7 +353,11 @@ def _kept(value: Any, device: torch.device, results: Results) -> Any:
     # One that its factory has placed, perhaps over several devices, stays where it is.
     if all(tensor.is_cpu for tensor in (*value.parameters(), *value.buffers())):
         value.to(device)
-    mirror = Mirrored(value)
+    return _mirror(value, results)
+
+
+def _mirror(module: nn.Module, results: Results) -> Any:
+    mirror = Mirrored(module)
     return ["mirror", results.keep(mirror, [])[1], mirror.describe(results)]
 
 

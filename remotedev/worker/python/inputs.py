@@ -75,7 +75,7 @@ class Input:
         self.gradient = gradient
         self._history = self.tensor.grad_fn
         self._version = _version(self.tensor)
-        self._placement = placement(self.tensor)
+        self.placement = placement(self.tensor)
         # Batch norm, `.data` and NumPy write without a new version, and a copy must go back.
         self._checksum = (
             _checksum(leaf) if is_copy and leaf.is_cpu and not has_parts(leaf) else None
@@ -87,7 +87,7 @@ class Input:
         return self._checksum is not None and self._checksum != _checksum(self.tensor)
 
     def was_moved(self) -> bool:
-        return bool(placement(self.tensor) != self._placement)
+        return bool(placement(self.tensor) != self.placement)
 
     def has_new_history(self) -> bool:
         return self.tensor.grad_fn is not self._history

@@ -10,6 +10,7 @@ from ...protocol.internals import own_buffers, own_children, own_parameters
 from ...protocol.values import class_name
 from ..results import Results, methods_of, placement
 from ..store import Store
+from . import kept
 from .inputs import Location, handles_in, parameter_at, tensor_at
 
 
@@ -31,6 +32,8 @@ class Mirrored:
         self.tensors: list[tuple[torch.Tensor, int]] = []  # With each one's GradRole.
         self.handles: list[int] = []
         self._attributes: dict[int, list[str]] = {}  # Plain tensors that the client owns, by node.
+        # If a job has had it since the last call: its fingerprint then, and its tensors' places.
+        self.before_job: tuple[list[Any], list[Any]] | None = None
         self._number(module)
 
     def _number(self, module: nn.Module) -> int:
@@ -55,6 +58,9 @@ class Mirrored:
             )
             for node in self.nodes
         ]
+
+    def snapshot(self) -> tuple[list[Any], list[Any]]:
+        return self.fingerprint(), [placement(tensor) for tensor, _ in self.tensors]
 
     def follow(self, store: Store, nodes: list[Any], tensors: list[tuple[Location, int]]) -> None:
         """Take the client's modes and tensors."""
@@ -99,6 +105,9 @@ class Mirrored:
 
     def unbind(self) -> None:
         """Let go of the memory, because the client has moved the tensors elsewhere."""
+        root = self.nodes[0]
+        if kept.is_in_job(*root.parameters()) or any(root is each for each in kept.values.values()):
+            return
         for tensor in (*self.nodes[0].parameters(), *self.nodes[0].buffers()):
             tensor.grad = None
             if tensor.layout is torch.strided:

@@ -2,12 +2,16 @@
 
 import importlib
 import io
+import marshal
 import pickle
 import sys
+import zlib
 from collections.abc import Iterable
 from functools import partial
+from types import CodeType
 from typing import Any
 
+from ...wire import source_code
 from ..kernels import triton_sources
 
 
@@ -23,6 +27,8 @@ class Unpickler(pickle.Unpickler):
                 "if_installed": _if_installed,
                 "triton_function": triton_sources.load,
             }[name]
+        if module == "remotedev.proxies.as_source":
+            return source_code.twin
         try:
             return super().find_class(module, name)
         except ModuleNotFoundError as error:
@@ -36,9 +42,25 @@ def _attached(attachments: list[Any], index: int, attributes: dict[str, Any] | N
     return attachments[index]
 
 
+def load_code(data: bytes) -> CodeType:
+    """From bytecode, or from source if the client has another Python."""
+    if isinstance(loaded := marshal.loads(data), CodeType):
+        return loaded
+    text, closure, place = zlib.decompress(loaded[0]), loaded[1], source_code.Place(*loaded[2])
+    remedy = "Use `remotedev setup` to get the client's version of Python there."
+    try:
+        code = source_code.code_at(text.decode(), place)
+    except SyntaxError as error:
+        raise SyntaxError(f"the worker's Python cannot read this: {error}. {remedy}") from None
+    if code is None or code.co_freevars != closure:
+        raise RuntimeError(f"{place.name!r} has other variables in the worker's Python. {remedy}")
+    return code
+
+
 def missing_package(error: ModuleNotFoundError) -> ModuleNotFoundError:
     return ModuleNotFoundError(
-        f"No module named {error.name!r} on the worker. Install its package for {sys.executable}.",
+        f"No module named {error.name!r} on the worker. Install its package for {sys.executable}, "
+        "or run `remotedev setup ssh://host PACKAGE`.",
         name=error.name,
     )
 

@@ -1,0 +1,259 @@
+"""Workers that outlive their client, behind a real sshd. Most tests share one."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+import weakref
+from concurrent import futures
+
+import pytest
+import torch
+from jupyter_client.manager import start_new_kernel
+
+import remotedev
+from remotedev import ConnectError, RemoteDevice, RemoteModule, WorkerLost, cli
+from remotedev.connecting.options import WorkerOptions
+from remotedev.links import bootstrap
+from remotedev.session.session import Session
+from remotedev.worker.device import choosing
+from remotedev.worker.host import machine
+
+from .. import servers
+from ..links.test_resuming import options_for, socket_of
+from ..support import ROOT, assert_same, bad_lookup, eventually, has_ended, tied_net
+
+pytestmark = pytest.mark.slow
+NVIDIA_SMI = """#!/bin/sh
+case $1 in
+*uuid*) printf 'GPU-b, 900\\nGPU-hidden, 9000\\nGPU-a, 100\\n' ;;
+*gpu=*) echo '0, 20480, 81920, NVIDIA A100' ;;
+esac
+"""
+
+
+def add_program(folder, name, text):
+    (folder / name).write_text(text)
+    (folder / name).chmod(0o755)
+
+
+class Box:
+    def __init__(self, sshd, relay, home):
+        self.sshd, self.relay, self.home = sshd, relay, home
+        add_program(home, "nvidia-smi", NVIDIA_SMI)
+        self.env = {"HOME": str(home), "PATH": f"{home}:{os.environ['PATH']}"}
+        self.options = {"python": sys.executable, "env": self.env, "threads": 1, "keep": 600}
+        self.options |= {"ssh_options": options_for(sshd, relay), "timeout": 240}
+
+    @contextlib.contextmanager
+    def client(self, **options):
+        with remotedev.connect("lab", "ssh://testbox", **self.options | options):
+            yield RemoteDevice("lab")
+
+    def command(self, verb, *words):
+        flags = [f"--env={name}={value}" for name, value in self.env.items()]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", self.sshd.environment["PATH"])
+            return cli.main([verb, "--python", sys.executable, *flags, "testbox", *words])
+
+
+@pytest.fixture(scope="module")
+def box(sshd, tmp_path_factory):
+    with contextlib.closing(servers.Relay(sshd.port)) as relay:
+        made = Box(sshd, relay, tmp_path_factory.mktemp("home"))
+        yield made
+        made.command("stop", "lab")
+
+
+def test_only_what_is_kept_reaches_the_next_client(box, capsys):
+    net, x = tied_net().eval(), torch.randn(4, 6)
+    with box.client() as dev:
+        pid, scratch = dev.run(os.getpid), dev.create(torch.nn.Identity)
+        dev.kept.update(model=tied_net().eval().to(dev), steps=torch.arange(3).to(dev), gone=1)
+        dev.kept["watch"] = dev.create(weakref.ref, scratch)
+        del dev.kept["gone"]
+        torch.set_default_dtype(torch.float64)
+        try:
+            assert dev.run(torch.get_default_dtype) == torch.float64
+            bad_lookup(dev)
+            with pytest.raises(IndexError):
+                remotedev.connect("lab", "ssh://testbox", **box.options).close()
+        finally:
+            torch.set_default_dtype(torch.float32)
+    assert box.command("ps") == 0
+    listed = capsys.readouterr().out
+    assert re.search(r"0 +NVIDIA A100 +20.0 GiB +80.0 GiB", listed)
+    assert re.search(rf"lab +{pid} +idle +0 .* GiB .*model, steps, watch", listed)
+    with box.client() as dev:
+        assert (dev.run(os.getpid), dev.run(torch.get_default_dtype)) == (pid, torch.float32)
+        assert dev.kept["watch"]() is None
+        assert dev.kept["steps"].tolist() == [0, 1, 2]
+        model = dev.kept["model"]
+        assert isinstance(model, RemoteModule)
+        assert model is dev.kept["model"]
+        assert model[0].weight is model[4].weight
+        assert_same(model(x), net(x))
+        model.cpu()
+        with pytest.raises(KeyError, match="Kept: model, steps"):
+            dev.kept["gone"]
+    with box.client() as dev:
+        assert_same(dev.kept["model"](x), net(x))
+        dev.kept.clear()
+
+
+def test_a_job_runs_on_alone_and_a_later_client_follows_it(box, capsys, monkeypatch):
+    def train(folder):
+        while not (folder / "go").exists():
+            time.sleep(0.01)
+        for step in range(300):
+            print("step", step, "." * 10_000)
+        return torch.arange(3)
+
+    def forever(mark):
+        mark.touch()
+        while True:
+            time.sleep(0.01)
+
+    with box.client() as dev:
+        dev.kept.update(
+            job=dev.submit(train, box.home), endless=dev.submit(forever, box.home / "x")
+        )
+        dev.kept["bad"] = dev.submit(int, "x")
+        unfinished = dev.kept["job"]
+        call = futures.ThreadPoolExecutor(1).submit(dev.run, forever, box.home / "called")
+        eventually((box.home / "called").exists, 120)
+        monkeypatch.setattr("remotedev.connecting.workers._KEPT_PATIENCE", 0)
+    assert type(unfinished.exception()) is type(call.exception()) is WorkerLost
+    (box.home / "go").touch()
+    eventually(lambda: box.command("logs", "lab") or "step 299" in capsys.readouterr().out, 120)
+    box.command("logs", "lab")
+    assert 10**6 < len(capsys.readouterr().out) < 2 * 10**6
+    with box.client() as dev:
+        assert dev.kept["job"].result().tolist() == [0, 1, 2]
+        with pytest.raises(ValueError, match="invalid literal"):
+            dev.kept["bad"].result()
+        endless = dev.kept["endless"]
+        assert endless.running()
+        assert endless.cancel()
+        with pytest.raises(futures.CancelledError):
+            dev.kept["endless"].result()
+        dev.kept.clear()
+
+
+def test_other_clients_are_refused_and_harm_nothing(box, monkeypatch):
+    def intrude(**options):
+        link = WorkerOptions("ssh://testbox", **box.options | options).link()
+        hooks = {"on_end": lambda: None, "recover": lambda *_: None}
+        Session("lab", link, threads=None, timeout=240, heartbeat=30, **hooks)
+
+    with box.client() as dev:
+        dev.kept["x"] = 1
+        with pytest.raises(ConnectError, match=f"'lab'.*in use by .*pid {os.getpid()} on"):
+            intrude()
+        with pytest.raises(ConnectError, match="another python or env"):
+            intrude(env=box.env | {"CUDA_VISIBLE_DEVICES": "1"})
+        monkeypatch.setattr(bootstrap, "fingerprint", lambda: "other")
+        with pytest.raises(ConnectError, match=r"this is .*other.*unharmed"):
+            intrude()
+        assert dev.kept.pop("x") == 1
+
+
+def test_a_printing_call_goes_on_while_its_client_is_away(box, capsys):
+    def chatter(folder):
+        (folder / "started").touch()
+        while not (folder / "away").exists():
+            time.sleep(0.01)
+        for _ in range(200):
+            print("." * 100_000)
+        print("the end")
+        (folder / "finished").touch()
+
+    with box.client() as dev, futures.ThreadPoolExecutor(1) as pool:
+        call = pool.submit(dev.run, chatter, box.home)
+        eventually((box.home / "started").exists, 120)
+        box.relay.flowing.clear()
+        try:
+            (box.home / "away").touch()
+            eventually((box.home / "finished").exists, 120)
+        finally:
+            box.relay.flowing.set()
+        call.result()
+        eventually(lambda: "the end" in capsys.readouterr().out, 120)
+
+
+def test_a_host_that_kills_at_logout_is_named_and_an_idle_worker_ends(box, capsys):
+    add_program(box.home, "busctl", "#!/bin/sh\nprintf 'b true\\nas 0\\nas 1 \"nobody\"\\n'")
+    try:
+        with pytest.warns(RuntimeWarning, match="enable-linger"), box.client(keep=0.5) as dev:
+            pid, path = dev.run(os.getpid), socket_of(dev)
+    finally:
+        (box.home / "busctl").unlink()
+    eventually(lambda: has_ended(pid) and not path.parent.exists(), 120)
+    assert box.command("stop", "lab") == 1
+    assert "is named 'lab'. Known: none" in capsys.readouterr().err
+
+
+def test_the_tutorials_model_survives_a_restart_of_the_kernel(box, capsys):
+    def run(code):
+        reply = client.execute_interactive(code, output_hook=collect, timeout=240)["content"]
+        assert reply["status"] == "ok", reply["evalue"]
+
+    def collect(message):
+        shown.extend(message["content"].get("data", {}).values())
+
+    save = f"""
+        from transformers import GPT2Config, GPT2LMHeadModel
+        GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=1)).save_pretrained("{box.home}/m")
+    """
+    cell = re.search(r"(?s)```py\n(.*?)```", (ROOT / "docs/tutorial.md").read_text())[1]
+    url = f"testbox:{box.relay.port}/cpu?python={sys.executable}&env.HOME={box.home}&"
+    cell = cell.replace("gpubox/cuda:auto?", url).replace('"gpt2"', f'"{box.home}/m"')
+    known = box.sshd.folder / "known_hosts"
+    key = known.read_text().splitlines()[0].split(" ", 1)[1]
+    known.write_text(f"{known.read_text()}[127.0.0.1]:{box.relay.port} {key}\n")
+    variables = box.sshd.environment | {"IPYTHONDIR": str(box.home), "HF_HUB_OFFLINE": "1"}
+    (manager, client), shown = start_new_kernel(env=variables), []
+    try:
+        run(save)
+        shown.clear()
+        run(cell)
+        before, shown = shown[-1], []
+        manager.restart_kernel(now=True)
+        client.wait_for_ready(240)
+        box.relay.reset_after = 10**9
+        run(cell)
+        assert 0 < 10**9 - box.relay.reset_after < 10**6
+        assert shown == [before]
+        assert before.startswith("tensor([[")
+        run("dev.run(__import__('os').getpid)")
+    finally:
+        stopped = box.command("stop", f"testbox:{box.relay.port}")
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert stopped == 0
+    assert has_ended(int(shown[-1]))
+
+
+def test_auto_is_the_freest_gpu_that_is_visible(tmp_path, monkeypatch):
+    add_program(tmp_path, "nvidia-smi", NVIDIA_SMI)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    gpus = [type("Properties", (), {"uuid": uuid}) for uuid in "ab"]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    assert choosing.freest_gpu.__wrapped__() == "cuda:1"
+    assert not machine.ends_at_logout()
+    (tmp_path / "nvidia-smi").unlink()
+    with pytest.raises(RuntimeError, match="Name a GPU"):
+        choosing.freest_gpu.__wrapped__()
+
+
+def test_bad_input(other):
+    with pytest.raises(ConnectError, match="has no device cuda:0"):
+        RemoteDevice("other/cuda:auto")
+    with pytest.raises(ValueError, match="keep is a number of seconds"):
+        remotedev.connect("never", [], keep=True)
+    with pytest.raises(ValueError, match="keep is a number of seconds"):
+        RemoteDevice("ssh://never?keep=1h")
+    with pytest.raises(TypeError, match="are strings"):
+        other.kept[1] = 1
