@@ -1,6 +1,7 @@
 """`remotedev ps`, `logs`, `stop` and `setup`: commands that need no worker, and no torch there."""
 
 import importlib.metadata
+import importlib.util
 import re
 import sys
 from typing import Any
@@ -12,6 +13,8 @@ from .options import WorkerOptions, target_from_words
 def _run(target: list[str], options: dict[str, Any], line: bytes) -> None:
     given = WorkerOptions(target_from_words(target), **options)
     given.reconnect = given.keep = 0
+    if isinstance(given.target, str):  # Nothing else would notice a silent link.
+        given.ssh_options = [*given.ssh_options, "-o", "ServerAliveInterval=15"]
     commands.run(given.link(), line, given.timeout)
 
 
@@ -35,5 +38,6 @@ def _pinned(package: str) -> tuple[str, str]:
 
 
 def set_up(target: list[str], options: dict[str, Any], packages: list[str]) -> None:
-    wanted = dict(map(_pinned, ["torch", *packages]))
+    basics = ["torch", "numpy"] if importlib.util.find_spec("numpy") else ["torch"]
+    wanted = dict(map(_pinned, [*basics, *packages]))
     _run(target, options, bootstrap.setup_line("{}.{}".format(*sys.version_info), wanted))

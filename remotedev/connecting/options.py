@@ -5,6 +5,7 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 from ..launching import BORROWED_FOLDER
@@ -108,10 +109,11 @@ class WorkerOptions:
     def _keeping(self) -> dict[str, Any]:
         if not self.keep:
             return {}
+        release = next((each.version for each in metadata.distributions(name="remotedev")), "")
         program = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
         return {
             "keep": self.keep,
-            "version": f"build {bootstrap.fingerprint()}",
+            "version": f"{release} (build {bootstrap.fingerprint()})",
             "client": f"{program}, pid {os.getpid()} on {socket.gethostname()}",
             "python": self.python,
             "env": self.env,

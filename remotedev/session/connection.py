@@ -240,10 +240,10 @@ class Connection:
 
     def lose(self, reason: str) -> None:
         output = f"\nIts last output:\n{self.output.rstrip()}" if self.output.strip() else ""
-        message = (
-            f"worker {self.name!r} was lost: {reason}. Its tensors are gone. "
-            f"Connect again for a fresh worker.{output}"
-        )
+        outlook = "Its tensors are gone. Connect again for a fresh worker."
+        if self.channel.link.daemon.get("keep"):
+            outlook = "Connect again. If it is still running, it has its jobs and dev.kept."
+        message = f"worker {self.name!r} was lost: {reason}. {outlook}{output}"
         self.loss_is_news |= not self.ended
         if self.end(message):
             self._closer.start()

@@ -45,6 +45,7 @@ class Port:
     def __init__(self, source: Source, write: Callable[[list[Buffer]], object], route: int) -> None:
         self.exchange = Exchange(route, self._notify, self._await_news)
         self.handlers: dict[type[Notice], Callable[[Any], None]] = {}  # They must not wait.
+        self.has_given_up = False
         self._source = source
         self._write = write
         self._reader = FrameReader(greeted=True)
@@ -133,6 +134,7 @@ class Port:
         self._send(Kind.REPLY, to_json(Reply(ticket, error, None)))
 
     def give_up(self, reason: str) -> LinkEnded:
+        self.has_given_up = True
         self.announce(Fatal(reason))
         return LinkEnded()
 

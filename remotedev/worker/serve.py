@@ -117,11 +117,11 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
             torch.seed()
             os.environ.clear()
             os.environ.update(variables)
-        _serve_client(descriptor, output, wishes, settings, printer)
-        if wishes["daemon"].get("keep"):
-            gc.collect()
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
+        is_sound = _serve_client(descriptor, output, wishes, settings, printer)
+        if not (is_sound and wishes["daemon"].get("keep")):
+            break
+        gc.collect()
+        torch.cuda.empty_cache()
     kept.values.clear()
     atexit._run_exitfuncs()
 
@@ -148,7 +148,8 @@ def _clients(source: int, output: Output) -> Iterator[tuple[int, dict[str, Any]]
 
 def _serve_client(
     source: int, output: Output, options: dict[str, Any], settings: Follower, printer: Printer
-) -> None:
+) -> bool:
+    """Returns whether the worker is fit for another."""
     if options["threads"]:
         torch.set_num_threads(options["threads"])
     port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
@@ -180,3 +181,4 @@ def _serve_client(
         executor.close()
         executor.handlers.clear()
         port.handlers.clear()
+    return not port.has_given_up

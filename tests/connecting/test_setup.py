@@ -33,8 +33,10 @@ def test_setup_makes_the_environment_that_later_connections_use(
         status = cli.main(["setup", *flags, "ssh://testbox", *packages])
         return status, "".join(capsys.readouterr())
 
-    ours = {"torch.pth": sysconfig.get_path("purelib")}  # This torch, with no download.
+    # This environment's own torch, with no download.
+    ours = {"torch.pth": f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"}
     add_wheel(tmp_path, "torch", version("torch").partition("+")[0], ours)
+    add_wheel(tmp_path, "numpy", version("numpy"), {})
     for release in version("wrapt"), "999":
         add_wheel(tmp_path, "wrapt", release, {"chosen.py": f"release = {release!r}"})
     (tmp_path / "uv.toml").write_text(
@@ -47,7 +49,7 @@ def test_setup_makes_the_environment_that_later_connections_use(
 
     status, said = set_up("wrapt")
     assert status == 0, said
-    assert f"torch=={version('torch').partition('+')[0]}, wrapt=={version('wrapt')}" in said
+    assert f"with torch=={version('torch').partition('+')[0]}, numpy==" in said
     made = sorted(folder.iterdir())
     assert "already has" in set_up()[1]
     status, said = set_up("unheard-of")
@@ -58,19 +60,7 @@ def test_setup_makes_the_environment_that_later_connections_use(
         dev = RemoteDevice("made")
         assert dev.run(lambda: sys.prefix) == str((folder / "environment").resolve())
         assert dev.run(lambda: __import__("chosen").release) == version("wrapt")
+        monkeypatch.setitem(sys.modules, "absent", library := type(sys)("absent"))
+        exec("class Thing: pass", vars(library))
         with pytest.raises(ModuleNotFoundError, match="remotedev setup"):
-            dev.run(Absent(monkeypatch))
-
-
-class Absent:
-    """Pickles as something of a library that only this side has."""
-
-    def __init__(self, monkeypatch):
-        monkeypatch.setitem(sys.modules, "absent", module := type(sys)("absent"))
-        module.thing, self.__module__ = self, "absent"
-
-    def __reduce__(self):
-        return "thing"
-
-    def __call__(self):
-        raise AssertionError
+            dev.run(library.Thing)

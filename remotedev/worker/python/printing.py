@@ -46,7 +46,7 @@ class Printer:
     def _warn(self, message: Any, category: Any, filename: str, line: int, *_: object) -> None:
         classes = [class_name(kind) for kind in category.__mro__]
         is_sent = self.forward(Warned(classes, str(message), filename, line))
-        if not is_sent and (filename, line) not in self._logged:
+        if not is_sent and (self.port or kept.running) and (filename, line) not in self._logged:
             self._logged.add((filename, line))
             sys.stderr.write(warnings.formatwarning(message, category, filename, line))
 
