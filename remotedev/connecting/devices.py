@@ -1,5 +1,7 @@
 """Finds the device that a spec names."""
 
+import json
+import os
 import re
 
 import torch
@@ -13,6 +15,13 @@ from ..tensors.targets import TYPE, Target
 from ..wire.keeping import ChooseGpu
 from ..wire.messages import ListDevices
 from . import children, specs, workers
+
+_CHOICES = "REMOTEDEV_AUTO"
+
+
+def _choices() -> dict[str, str]:
+    """What "cuda:auto" has meant on each worker. A child can then name it without logging in."""
+    return dict(json.loads(os.environ.get(_CHOICES) or "{}"))
 
 
 def _is_numbered(spec: "str | torch.device") -> bool:
@@ -29,8 +38,10 @@ def postponed_index(spec: "str | torch.device") -> int | None:
         index = targets.index_of(text) if text.startswith(TYPE.name) else None
     else:
         parsed = specs.parse(str(spec))
-        if parsed.device == specs.AUTO:  # Only the worker can say which it is.
-            return None
+        if parsed.device == specs.AUTO:
+            if parsed.worker not in _choices():
+                return None
+            parsed = parsed._replace(device=_choices()[parsed.worker])
         identity = parsed.worker, torch.device(parsed.device)
         is_known = identity in targets.promised().values() or workers.is_postponed(parsed.worker)
         if not (is_known or parsed.address):
@@ -64,6 +75,7 @@ def require_device(session: Session, device: str) -> str:
     facts = session.facts
     if device == specs.AUTO:
         device = session.ask(ChooseGpu())
+        os.environ[_CHOICES] = json.dumps(_choices() | {session.name: device})
     if device not in facts.devices:
         facts.devices = session.ask(ListDevices())
     if device not in facts.devices:

@@ -52,7 +52,7 @@ class Kept(MutableMapping[str, Any]):
         return name in self._call("kept_names")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._call("kept_names"))
+        yield from self._call("kept_names")
 
     def __len__(self) -> int:
         return len(self._call("kept_names"))

@@ -146,15 +146,8 @@ def _clients(source: int, output: Output) -> Iterator[tuple[int, dict[str, Any]]
         yield descriptor, options
 
 
-def _serve_client(
-    source: int, output: Output, options: dict[str, Any], settings: Follower, printer: Printer
-) -> bool:
-    """Returns whether the worker is fit for another."""
-    if options["threads"]:
-        torch.set_num_threads(options["threads"])
-    port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
-    port.watch_for_interrupts()
-    executor = Executor(port, options["name"])
+def executor_for(port: Port, name: str, settings: Follower) -> Executor:
+    executor = Executor(port, name)
     executor._settings = settings  # A new one would take the last client's for the worker's own.
     table = executor._store.table
 
@@ -167,6 +160,18 @@ def _serve_client(
 
     executor.handlers[WatchJob] = watch
     executor.handlers[ChooseGpu] = lambda _: (choosing.freest_gpu(),)
+    return executor
+
+
+def _serve_client(
+    source: int, output: Output, options: dict[str, Any], settings: Follower, printer: Printer
+) -> bool:
+    """Returns whether the worker is fit for another."""
+    if options["threads"]:
+        torch.set_num_threads(options["threads"])
+    port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
+    port.watch_for_interrupts()
+    executor = executor_for(port, options["name"], settings)
     printer.port = port
     try:
         port.announce(greeting())

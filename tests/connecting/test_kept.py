@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import sys
 import time
 import weakref
@@ -22,7 +23,7 @@ from remotedev.worker.host import machine
 
 from .. import servers
 from ..links.test_resuming import options_for, socket_of
-from ..support import ROOT, assert_same, bad_lookup, eventually, has_ended, tied_net
+from ..support import ROOT, assert_same, bad_lookup, eventually, has_ended, running, tied_net
 
 pytestmark = pytest.mark.slow
 NVIDIA_SMI = """#!/bin/sh
@@ -52,10 +53,21 @@ class Box:
             yield RemoteDevice("lab")
 
     def command(self, verb, *words):
-        flags = [f"--env={name}={value}" for name, value in self.env.items()]
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PATH", self.sshd.environment["PATH"])
-            return cli.main([verb, "--python", sys.executable, *flags, "testbox", *words])
+            return cli.main([*self.command_line(verb)[3:], *words])
+
+    def command_line(self, verb):
+        flags = [f"--env={name}={value}" for name, value in self.env.items()]
+        return [
+            sys.executable,
+            "-m",
+            "remotedev",
+            verb,
+            f"--python={sys.executable}",
+            *flags,
+            "testbox",
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +194,36 @@ def test_a_printing_call_goes_on_while_its_client_is_away(box, capsys):
         eventually(lambda: "the end" in capsys.readouterr().out, 120)
 
 
-def test_a_host_that_kills_at_logout_is_named_and_an_idle_worker_ends(box, capsys):
+def test_a_client_takes_over_from_one_whose_link_is_down(box, capsys):
+    with box.client() as dev:
+        dev.kept["x"] = 1
+        box.relay.refuses = True
+        try:
+            box.relay.reset()
+            eventually(lambda: "Reconnecting" in capsys.readouterr().err, 120)
+            remotedev.connect("lab", "ssh://testbox", **box.options).close()
+        finally:
+            box.relay.refuses = False
+    eventually(lambda: box.command("ps") or "link down" in capsys.readouterr().out, 120)
+    with box.client() as dev:
+        assert dev.kept.pop("x") == 1
+
+
+def test_the_log_of_a_crash_stays_and_a_fresh_worker_ends_when_idle(box, capsys):
+    def crash(mark):
+        while not mark.exists():
+            time.sleep(0.01)
+        print("last words")
+        os._exit(1)
+
+    with box.client() as dev:
+        dev.submit(crash, box.home / "crash")
+    (box.home / "crash").touch()
+    eventually(lambda: box.command("ps") or " dead " in capsys.readouterr().out, 120)
+    with running([*box.command_line("logs"), "lab", "--follow"], env=box.sshd.environment) as logs:
+        assert "last words\n" in logs.stdout
+        logs.send_signal(signal.SIGINT)
+        assert logs.wait(120) == 130
     add_program(box.home, "busctl", "#!/bin/sh\nprintf 'b true\\nas 0\\nas 1 \"nobody\"\\n'")
     try:
         with pytest.warns(RuntimeWarning, match="enable-linger"), box.client(keep=0.5) as dev:
@@ -248,9 +289,16 @@ def test_auto_is_the_freest_gpu_that_is_visible(tmp_path, monkeypatch):
         choosing.freest_gpu.__wrapped__()
 
 
-def test_bad_input(other):
+def test_a_child_that_reruns_the_script_gets_its_parents_choice(other, monkeypatch):
+    monkeypatch.setenv("REMOTEDEV_AUTO", "")
     with pytest.raises(ConnectError, match="has no device cuda:0"):
         RemoteDevice("other/cuda:auto")
+    monkeypatch.setattr("remotedev.connecting.children.is_rerunning_script", lambda: True)
+    monkeypatch.setattr("remotedev.tensors.targets._postponed", {})
+    assert RemoteDevice("ssh://other/cuda:auto").device == torch.device("cuda:0")
+
+
+def test_bad_input(other):
     with pytest.raises(ValueError, match="keep is a number of seconds"):
         remotedev.connect("never", [], keep=True)
     with pytest.raises(ValueError, match="keep is a number of seconds"):

@@ -5,12 +5,13 @@ import contextlib
 import pytest
 
 from remotedev import WorkerLost
+from remotedev.protocol.settings import Follower
 from remotedev.session.session import Session
 from remotedev.wire import messages
 from remotedev.wire.frames import GREETING
 from remotedev.worker.executor import Executor
 from remotedev.worker.port import LinkEnded, Port
-from remotedev.worker.serve import greeting
+from remotedev.worker.serve import executor_for, greeting
 
 from .memory import MemoryLink, Wire
 
@@ -90,5 +91,5 @@ def test_bytes_that_never_come_end_the_wait(fault):
 def test_every_command_and_request_has_one_handler():
     families = messages.Command, messages.Request
     records = {kind for kind in messages.RECORDS.values() if issubclass(kind, families)}
-    executor = Executor(Port(Wire(), Wire().write, route=1), "memory")
+    executor = executor_for(Port(Wire(), Wire().write, route=1), "memory", Follower())
     assert executor.handlers.keys() == records - set(families)

@@ -167,7 +167,8 @@ def test_ctrl_c_ends_the_wait_and_an_abandoned_worker_ends_by_itself(sshd, relay
 
 
 @pytest.mark.slow
-def test_a_worker_notices_a_silence_that_its_sshd_does_not(sshd, relay):
+def test_a_worker_notices_a_silence_that_its_sshd_does_not(sshd, relay, monkeypatch):
+    monkeypatch.setattr(resuming, "_SLACK_SECONDS", 1)
     with behind(sshd, relay, reconnect=1, heartbeat=8) as dev:
         path, pid = socket_of(dev), dev.run(os.getpid)
         relay.flowing.clear()

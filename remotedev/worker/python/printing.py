@@ -15,7 +15,7 @@ from ...wire.messages import Event, Printed, Warned
 from ..port import LinkEnded, Port
 from . import kept
 
-_PATIENCE = 5.0
+_PATIENCE = 3.0
 _MOST_WAITING = 1000
 
 
