@@ -51,7 +51,8 @@ def _find_uv(folder: Path) -> str:
         if not _succeeds(python, "-m", "pip", "--version", is_quiet=True):
             _succeeds(python, "-m", "venv", scratch, is_quiet=True)
             python = f"{scratch}/bin/python"
-        if not _succeeds(python, "-m", "pip", "install", "--target", f"{scratch}/uv", "uv"):
+        flags = "--ignore-requires-python", "--only-binary=uv", f"--target={scratch}/uv"
+        if not _succeeds(python, "-m", "pip", "install", *flags, "uv"):
             sys.exit("that machine has no uv, and pip could not fetch it. Install uv there.")
         shutil.rmtree(folder / "uv", ignore_errors=True)
         os.rename(f"{scratch}/uv", folder / "uv")

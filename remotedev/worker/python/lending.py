@@ -11,6 +11,7 @@ import mmap
 import pickle
 import pkgutil
 import re
+import sys
 import types
 import zipfile
 from collections import defaultdict
@@ -27,7 +28,8 @@ _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _STAND_IN = (
     "__import__('importlib').import_module('remotedev.extensions.borrowed').fill(__name__, {!r})\n"
 )
-_loaded: list[str] = []  # Operators. One package may have imported another.
+_loaded: set[str] = set()  # Operators. One package may have imported another.
+_TORCHS_OWN = frozenset(internals.all_op_names())
 
 
 def _find(name: str) -> Any:
@@ -142,12 +144,13 @@ def _native_operator(name: str) -> tuple[str, bool] | None:
 def archive(package: str) -> bytes:
     names, files = _contents(package)
     libraries = {n: _module_name(n, p) for n, p in files.items() if _LIBRARY.search(n)}
-    earlier = set(internals.all_op_names())
+    # An earlier client of a kept worker may have imported it, and so defined its operators.
+    earlier = _TORCHS_OWN if package in sys.modules else set(internals.all_op_names())
     for name in names if libraries else ():
         _try_members(name)  # It loads its libraries, which define their operators.
     modules = {name: _try_members(name) for name in filter(None, libraries.values())}
-    _loaded.extend(sorted(set(internals.all_op_names()) - earlier))
-    operators = list(filter(None, map(_native_operator, _loaded)))
+    _loaded.update(set(internals.all_op_names()) - earlier)
+    operators = list(filter(None, map(_native_operator, sorted(_loaded))))
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as packed:
         for name, path in files.items():
             if module := libraries.get(name):
