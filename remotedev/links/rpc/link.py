@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ...doorbell import Doorbell
 from ...errors import RemoteError
 from ...protocol.internals import private
 from ...wire.frames import Buffer
@@ -68,16 +67,22 @@ class OnPeer:
         raise NotImplementedError("this function exists only on the peer")
 
 
+def _released_when_done(future: Any) -> Any:
+    """The callback is C code. If it runs at once, torch would swallow a Ctrl-C raised in it."""
+    (lock := threading.Lock()).acquire()
+    future.add_done_callback(functools.partial(next, iter(lock.release, True)))
+    return lock
+
+
 def wait(future: Any, timeout: float, check: Callable[[], None] = lambda: None) -> Any:
     """`future.wait()`, except that Ctrl-C and `check` can end it."""
-    done = Doorbell()
-    future.add_done_callback(done.ring)
+    done = _released_when_done(future)
     deadline = time.monotonic() + timeout
     while not future.done():
         check()
         if time.monotonic() > deadline:
             raise TimeoutError(f"an RPC peer did not answer in {timeout:g} s")
-        done.wait(0.05)
+        done.acquire(timeout=0.05)
     return future.wait()
 
 
@@ -102,8 +107,7 @@ class RpcLink(Link):
         self._function = OnPeer("relay:exchange", returns_future=True)
         self._unanswered: dict[int, Any] = {}
         self._next_answer = 0
-        self._watched: Any = None
-        self._answered = Doorbell()
+        self._watched: Any = None, None  # A call, and the lock that its answer releases.
         self._chunks: deque[memoryview] = deque()
         self._status: int | None = None
         self._over = False
@@ -160,10 +164,9 @@ class RpcLink(Link):
         if call is None or self._chunks or self._over:
             return True  # `read_into` polls, because Ctrl-C here could lose a call's number.
         if timeout and not call.done():
-            if call is not self._watched:
-                call.add_done_callback(self._answered.ring)
-                self._watched = call
-            self._answered.wait(timeout)
+            if call is not self._watched[0]:
+                self._watched = call, _released_when_done(call)
+            self._watched[1].acquire(timeout=timeout)
         return bool(call.done())
 
     def read_into(self, buffer: memoryview) -> int:
