@@ -224,8 +224,21 @@ def hint(size: Any) -> int:
     return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
 
 
-def work_from_future(future: Any) -> Any:
-    return private("torch._C._distributed_c10d._create_work_from_future")(future)
+def after_backward(callback: Callable[[], Any]) -> None:
+    """Call it as the backward pass that is under way ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gloo_for_cpu(group: Any, store: Any, timeout: Any) -> Any:
+    """A group as torch makes one for "gloo". `group` gets its backend too, for torch's C++."""
+    dist: Any = torch.distributed
+    place, kind = (group.rank(), group.size()), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(dist.PrefixStore("cpu/", store), *place, timeout=timeout)
+    plain = dist.ProcessGroup(store, *place)
+    for each in plain, group:
+        each._set_default_backend(kind)
+        each._register_backend(torch.device("cpu"), kind, backend)
+    return plain
 
 
 def rename_group_backend(group: Any, name: str) -> None:

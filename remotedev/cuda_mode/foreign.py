@@ -57,7 +57,7 @@ def _claim_catch_alls() -> None:
     new = set(all_op_names()) - _seen_ops
     _seen_ops.update(new)
     for name in new:
-        if name.startswith(("aten::", "prim", "remotedev::")):
+        if name.startswith(("aten::", "prim", "remotedev::", "_c10d_functional", "_dtensor::")):
             continue
         described = describe_op(name)
         for line in described.splitlines():

@@ -7,7 +7,7 @@ from ..errors import ConnectError
 from ..interfaces import LOOPBACK
 from ..session.connection import Ticket
 from ..tensors.targets import Target
-from ..wire.messages import DescribeHost, HostStore, JoinGroup, OpenGroup, ProbePeers, Request
+from ..wire.messages import DescribeHost, JoinGroup, OpenGroup, ProbePeers, Request
 from .rank import Rank
 
 # Takes what the ranks of this process say, and gives what every rank of the group has said.
@@ -20,13 +20,13 @@ def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int
     """`own` holds the ranks that this process drives. A failure is raised in every process."""
     tickets: dict[int, Ticket] = {}
 
-    def ask_all(request_for: Callable[[int], Request[Any] | None]) -> dict[int, Any]:
+    def ask_all(request_for: Callable[[int], Request[Any]]) -> dict[int, Any]:
         requests = {rank: request_for(rank) for rank in own}
         try:
-            tickets.update({r: own[r].session.request(q) for r, q in requests.items() if q})
+            tickets.update({r: own[r].session.request(q) for r, q in requests.items()})
             for target in own.values():  # Some wait for each other.
                 target.session.flush()
-            said = {r: [q and own[r].session.answer(tickets[r]), None] for r, q in requests.items()}
+            said = {r: [own[r].session.answer(tickets[r]), None] for r in own}
         except Exception as error:
             exchange({rank: [None, f"{type(error).__name__}: {error}"] for rank in own})
             raise
@@ -52,7 +52,7 @@ def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int
         _reachable(rank, endpoint["addresses"], probes, names)
         for rank, endpoint in endpoints.items()
     ]
-    port = ask_all(lambda rank: None if rank else HostStore(members[0].handle, addresses[0]))[0]
+    gpus = {host["gpu"] for host in hosts.values()} - {None}
     ask_all(
         lambda rank: JoinGroup(
             group=members[rank].handle,
@@ -60,8 +60,7 @@ def form(own: dict[int, Target], exchange: Exchange, timeout: float) -> dict[int
             names=names,
             device=str(own[rank].device),
             address=addresses[rank],
-            store=(addresses[0], port),
-            uses_nccl=all(host["has_nccl"] for host in hosts.values()),
+            uses_nccl=len(gpus) == len(hosts),  # It refuses two ranks on one GPU.
             timeout=min(timeout + own[rank].session.link.daemon.get("seconds", 0), _LONGEST),
         )
     )

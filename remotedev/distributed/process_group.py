@@ -3,9 +3,11 @@
 import atexit
 import contextlib
 import datetime
+import functools
 import sys
 import warnings
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,36 +17,58 @@ from torch import distributed as dist
 from .. import internals
 from ..errors import RemoteError
 from ..native.base import TYPE
+from ..native.choice import is_compiled
 from ..protocol.tensors import has_parts
+from ..protocol.trees import tensors_in
 from ..tensors import targets
 from ..tensors.targets import Target
 from . import forming
 from .rank import Rank
 from .rendezvous import Rendezvous
+from .works import Queued
 
 _groups: weakref.WeakSet["RemoteGroup"] = weakref.WeakSet()
 _REDUCTIONS = "SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"
 
 
-def _reduction(options: Any) -> str:
+def _reduction(options: Any, source: Tensor) -> tuple[str, Tensor]:
+    """Its name, and what to reduce. Gloo has no scaled sum, so the scaling is an op."""
     for name in _REDUCTIONS:
         if options is None or options.reduceOp == getattr(dist.ReduceOp, name):
-            return name
-    raise NotImplementedError("the remote backend has no PREMUL_SUM. Multiply, then use SUM.")
+            return name, source
+    factor = options.reduceOp.__getstate__()[1]
+    factor = factor.reshape(()) if isinstance(factor, Tensor) else factor
+    return "SUM", (source.detach() * factor).to(source.dtype)
 
 
-def _queued(results: Any) -> Any:
-    """Later ops follow it in the queue, so there is nothing to wait for."""
-    future: Any = torch.futures.Future()
-    future.set_result(results)
-    return internals.work_from_future(future)
+def _is_asynchronous(options: Any, device: torch.device) -> bool:
+    """As with CUDA, a call on a side stream does not hold up the default one."""
+    if getattr(options, "asyncOp", True):
+        return True
+    return is_compiled() and torch.accelerator.current_stream(device.index).stream_id != 0
+
+
+def _collective(method: Callable[..., Any]) -> Callable[..., Any]:
+    """CPU tensors stay on the clients, if the group was asked for with Gloo."""
+
+    @functools.wraps(method)
+    def routed(group: "RemoteGroup", *args: Any, **kwargs: Any) -> Any:
+        if group.host is not None and all(x.is_cpu for x in tensors_in([args, [*kwargs.values()]])):
+            work = getattr(group.host, method.__name__)(*args, **kwargs)
+        else:
+            work = method(group, *args, **kwargs)
+        if group.batch is not None:
+            group.batch.append(work)
+        return work
+
+    return routed
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 
-def _spread(flat: Tensor, tensors: list[Tensor]) -> None:
+def _spread(flat: Tensor, tensors: Sequence[Tensor]) -> None:
     for tensor, part in zip(tensors, flat.split([x.numel() for x in tensors]), strict=True):
         tensor.detach().copy_(part.view(tensor.shape))
 
@@ -73,6 +97,9 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(rank, size)
         self.posted: list[_Receiving] = []
+        self.host: Any = None  # Torch's own group, for CPU tensors.
+        self.is_gloo = False  # Whether only Gloo was asked for, so that no worker may be needed.
+        self.batch: list[Any] | None = None  # The works of the calls that are being coalesced.
         self._timeout = timeout.total_seconds()
         self._rendezvous = Rendezvous(store, rank, size, self._timeout)
         self._member: Rank | None = None
@@ -107,7 +134,16 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
             ).values()
         return self._member
 
-    def run(self, name: str, source: Any = None, result: Any = None, **details: Any) -> None:
+    def run(
+        self,
+        name: str,
+        source: Any = None,
+        result: Any = None,
+        opts: Any = None,
+        parts: Sequence[Tensor] = (),
+        **details: Any,
+    ) -> Queued:
+        """`parts` are what a flat result is then split into."""
         given = [tensor for tensor in (source, result) if tensor is not None]
         if any(map(has_parts, given)):
             raise NotImplementedError(f"{name} takes dense tensors. Call to_dense() first.")
@@ -118,39 +154,54 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
             warnings.warn(
                 f"this rank drives {device}, so a tensor on {places[0]} is copied there and back. "
                 "Choose the rank's device before its first collective.",
-                stacklevel=4,
+                stacklevel=5,
             )
         there = None if source is None else source.detach().to(device)
         if result is None or result is source:
             into = None if result is None else there
         else:
             into = result if result.device == device else torch.empty_like(result, device=device)
-        member.run(name, there, into, **details)
+        is_there = all(x.device == device for x in (*parts, result) if x is not None)
+        overlaps = is_there and name not in ("send", "recv") and _is_asynchronous(opts, device)
+        # The program may use such a result after it has raised the error that left it unwritten.
+        is_fresh = overlaps and name in ("all_gather", "reduce_scatter")
+        options = {"overlaps": overlaps, "is_fresh": is_fresh, "parts": parts if is_there else ()}
+        number = member.run(name, there, into, **options, **details)
         if result is not None and result.device != device:
             result.detach().copy_(into)
+        if parts and not is_there:
+            _spread(result, parts)
+        results = list(parts) or [source if result is None else result]
+        return Queued.of(member.target.session, number, results, [there, into])
 
     # What torch calls
 
+    @_collective
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
+        works = []
         for tensor in tensors:
-            if tensor.is_sparse:  # As for an embedding's gradient under DDP.
-                self.run("all_reduce", dense := tensor.to_dense(), dense, op=_reduction(opts))
+            dense = tensor.to_dense() if tensor.is_sparse else tensor  # An embedding's gradient.
+            op, source = _reduction(opts, dense)
+            works.append(self.run("all_reduce", source, dense, opts, op=op))
+            if tensor.is_sparse:
                 tensor.detach().copy_(dense.to_sparse(tensor.sparse_dim()))
-            else:
-                self.run("all_reduce", tensor, tensor, op=_reduction(opts))
-        return _queued(tensors)
+        return Queued(tensors, works)
 
-    allreduce_coalesced = allreduce
+    @_collective
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
+        return self.allreduce(tensors, opts)
 
+    @_collective
     def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
+        op, source = _reduction(opts, tensors[0])
         result = tensors[0] if opts.rootRank == self.rank() else None
-        self.run("reduce", tensors[0], result, op=_reduction(opts), root=opts.rootRank)
-        return _queued(tensors)
+        return self.run("reduce", source, result, opts, op=op, root=opts.rootRank)
 
+    @_collective
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
-        ends = (tensors[0], None) if opts.rootRank == self.rank() else (None, tensors[0])
-        self.run("broadcast", *ends, root=opts.rootRank)
-        return _queued(tensors)
+        root = opts.rootRank
+        ends = (tensors[0], None) if root == self.rank() else (None, tensors[0])
+        return self.run("broadcast", *ends, opts, root=root)
 
     def _require_shares(self, name: str, whole: Tensor, share: Tensor) -> None:
         if (whole.numel(), whole.dtype) != (share.numel() * self.size(), share.dtype):
@@ -159,39 +210,60 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
                 f"and got one of {whole.numel()} {whole.dtype}"
             )
 
+    @_collective
     def _allgather_base(self, result: Tensor, source: Tensor, opts: Any = None) -> Any:
         self._require_shares("all_gather", result, source)
-        self.run("all_gather", source, result)
-        return _queued([result])
+        return self.run("all_gather", source, result, opts)
 
+    @_collective
     def _reduce_scatter_base(self, result: Tensor, source: Tensor, opts: Any = None) -> Any:
         self._require_shares("reduce_scatter", source, result)
-        self.run("reduce_scatter", source, result, op=_reduction(opts))
-        return _queued([result])
+        op, source = _reduction(opts, source)
+        return self.run("reduce_scatter", source, result, opts, op=op)
 
+    @_collective
     def allgather_into_tensor_coalesced(self, results: Any, sources: Any, opts: Any = None) -> Any:
-        for pair in zip(results, sources, strict=True):
-            self._allgather_base(*pair)
-        return _queued(results)
+        pairs = zip(results, sources, strict=True)
+        return Queued(results, [self._allgather_base(*pair, opts) for pair in pairs])
 
+    @_collective
     def reduce_scatter_tensor_coalesced(self, results: Any, sources: Any, opts: Any = None) -> Any:
-        for pair in zip(results, sources, strict=True):
-            self._reduce_scatter_base(*pair, opts)
-        return _queued(results)
+        pairs = zip(results, sources, strict=True)
+        return Queued(results, [self._reduce_scatter_base(*pair, opts) for pair in pairs])
 
+    @_collective
     def allgather(self, results: Any, sources: Any, opts: Any = None) -> Any:
         if len({tensor.numel() for tensor in results[0]}) > 1:
-            return self.alltoall(results[0], sources * self.size())
-        self._allgather_base(
-            flat := sources[0].new_empty(sum(map(Tensor.numel, results[0]))), sources[0]
-        )
-        _spread(flat, results[0])
-        return _queued(results[0])
+            return self.alltoall(results[0], sources * self.size(), opts)
+        flat = sources[0].new_empty(sum(map(Tensor.numel, results[0])))
+        self._require_shares("all_gather", flat, sources[0])
+        return self.run("all_gather", sources[0], flat, opts, results[0])
 
+    @_collective
+    def allgather_coalesced(self, results: Any, sources: Any, opts: Any = None) -> Any:
+        """`results` has a list for each rank."""
+        pairs = zip(zip(*results, strict=True), sources, strict=True)
+        works = [self.allgather([list(slots)], [source], opts) for slots, source in pairs]
+        return Queued([tensor for row in results for tensor in row], works)
+
+    @_collective
     def reduce_scatter(self, results: Any, sources: Any, opts: Any = None) -> Any:
-        return self._reduce_scatter_base(results[0], _joined(sources[0]), opts)
+        if len({tensor.numel() for tensor in sources[0]}) == 1:
+            return self._reduce_scatter_base(results[0], _joined(sources[0]), opts)
+        works = []
+        for root, part in enumerate(sources[0]):  # As NCCL's backend does it.
+            op, source = _reduction(opts, part)
+            result = results[0] if root == self.rank() else None
+            works.append(self.run("reduce", source, result, opts, op=op, root=root))
+        return Queued(results, works)
 
-    def alltoall_base(self, result: Tensor, source: Tensor, *splits: Any, opts: Any = None) -> Any:
+    @_collective
+    def alltoall_base(self, result: Tensor, source: Tensor, *rest: Any, opts: Any = None) -> Any:
+        return self._all_to_all(result, source, rest[:2], rest[2] if rest[2:] else opts)
+
+    def _all_to_all(
+        self, result: Tensor, source: Tensor, splits: Any, opts: Any, parts: Sequence[Tensor] = ()
+    ) -> Any:
         def elements(tensor: Tensor, rows: list[int]) -> list[int]:
             rows = rows or [len(tensor) // self.size()] * self.size()
             if len(rows) != self.size() or sum(rows) != len(tensor) or tensor.dtype != source.dtype:
@@ -202,59 +274,75 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
             return [count * tensor.shape[1:].numel() for count in rows]
 
         received, sent = elements(result, splits[0]), elements(source, splits[1])
-        self.run("all_to_all", source, result, sent=sent, received=received)
-        return _queued([result])
+        return self.run("all_to_all", source, result, opts, parts, sent=sent, received=received)
 
+    @_collective
     def alltoall(self, results: list[Tensor], sources: list[Tensor], opts: Any = None) -> Any:
-        received, sent = ([tensor.numel() for tensor in side] for side in (results, sources))
-        self.alltoall_base(
-            flat := sources[0].new_empty(sum(received)), _joined(sources), received, sent
-        )
-        _spread(flat, results)
-        return _queued(results)
+        splits = [[tensor.numel() for tensor in side] for side in (results, sources)]
+        flat = sources[0].new_empty(sum(splits[0]))
+        return self._all_to_all(flat, _joined(sources), splits, opts, results)
 
     def _only_for(self, root: int, tensor: Tensor) -> list[Tensor]:
         return [tensor if rank == root else tensor.new_empty(0) for rank in range(self.size())]
 
+    @_collective
     def gather(self, results: Any, sources: list[Tensor], opts: Any) -> Any:
         slots = results[0] if results and results[0] else self._only_for(-1, sources[0])
-        return self.alltoall(slots, self._only_for(opts.rootRank, sources[0]))
+        return self.alltoall(slots, self._only_for(opts.rootRank, sources[0]), opts)
 
+    @_collective
     def scatter(self, results: list[Tensor], sources: Any, opts: Any) -> Any:
         parts = sources[0] if sources and sources[0] else self._only_for(-1, results[0])
-        return self.alltoall(self._only_for(opts.rootRank, results[0]), parts)
+        return self.alltoall(self._only_for(opts.rootRank, results[0]), parts, opts)
 
+    @_collective
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
-        self.run("send", tensors[0], peer=peer, tag=tag)
-        return _queued(tensors)
+        return self.run("send", tensors[0], peer=peer, tag=tag)
 
+    @_collective
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
         self.posted.append(_Receiving(self, tensors[0], peer, tag))
         return self.posted[-1]
 
+    @_collective
     def recv_anysource(self, *_: Any) -> Any:
         raise NotImplementedError("as with NCCL, recv on the remote backend needs src=")
 
+    def _start_coalescing(self, device: Any) -> None:
+        self.batch = []
+
+    def _end_coalescing(self, device: Any) -> Any:
+        works, self.batch = self.batch or [], None
+        return Queued([], works)
+
     def barrier(self, opts: Any = None) -> Any:
+        if self.is_gloo:
+            return self.host.barrier(*filter(None, [opts]))
         member = self._join(next(iter(opts.device_ids), None) if opts and TYPE.is_cuda else None)
         member.run("barrier")
         member.target.session.synchronize()
-        return _queued([])
+        return Queued([], [])
 
     def shutdown(self) -> None:
         """The other ranks may still need this one's queued work."""
         has_left, self._has_left = self._has_left, True
         member, self._member = self._member, None
-        if not (has_left or member):
+        if not (has_left or member or self.is_gloo):
             self._rendezvous.decline()
         elif member and not member.target.session.ended:
-            member.run("flush")
+            member.run("leave")
             member.target.session.drain()
 
     def abort(self) -> None:
         self._has_left, self._member = True, None
 
     # Torch keeps these in a backend object, which a group written in Python lacks.
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """With an index, so that torch does not look for NCCL's backend object."""
+        index = self._member.target.index if self._member else 0
+        return [torch.device("cpu")] * (self.host is not None) + [torch.device(TYPE.name, index)]
 
     def getBackendName(self) -> str:
         return "remote"

@@ -1,5 +1,7 @@
 """One rank of a group, as its client sees it. Collectives are queued like any op."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +11,8 @@ from ..session.connection import Ticket
 from ..tensors.storage import address_of, owner_of
 from ..tensors.targets import Target
 from ..wire.messages import Collective
+
+_numbers = itertools.count(1)
 
 
 class Rank:
@@ -23,19 +27,26 @@ class Rank:
         result: Tensor | None = None,
         *,
         is_fresh: bool = False,
+        parts: Sequence[Tensor] = (),
+        overlaps: bool = False,
         **details: Any,
     ) -> Collective:
         """The tensors are dense, and on this member's device."""
         self.target.session.refuse_in_capture("a collective")
-        places = []
-        for tensor in source, result:
+        places: list[Any] = []
+        for tensor in source, result, *parts:
             if tensor is not None:
                 owner_of(tensor).session.check()
             places.append(None if tensor is None else (address_of(tensor), meta_of(tensor)))
-        return Collective(self.handle, name, places[0], places[1], is_fresh, details)
+        number = next(_numbers) if overlaps else 0
+        return Collective(
+            self.handle, name, places[0], places[1], is_fresh, details, places[2:], number
+        )
 
-    def run(self, *arguments: Any, **details: Any) -> None:
+    def run(self, *arguments: Any, **details: Any) -> int:
+        """Returns the number by which to wait for it, or 0 if there is no need."""
         session = self.target.session
-        session.submit(self.command(*arguments, **details))
+        session.submit(command := self.command(*arguments, **details))
         session.flush()  # The other ranks may be waiting.
         session.throttle()
+        return command.number

@@ -77,7 +77,8 @@ def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.namespace == "c10d":
         name = "nccl" if targets.TYPE.is_cuda else "remote"
         raise NotImplementedError(
-            f'this process group cannot reach remote tensors. Make it with the backend "{name}".'
+            "this process group cannot reach remote tensors. Make it after the first device, "
+            f'or with the backend "{name}".'
         )
     if op.namespace != "aten":
         _worker_has(op.name(), [args, list(kwargs.values())])  # If not, the op will say so.

@@ -13,6 +13,7 @@ from ..ops.operators import Operator
 from ..protocol.tensors import extent, is_wrapper, meta_of
 from ..session.handles import live
 from ..tensors import storage
+from ..wire.messages import ResizeStorage
 
 _grow = kernel_for(Operator("grow", written=(0,), predictor=lambda *_: ()))
 
@@ -21,19 +22,28 @@ allocate = generic("aten::empty.memory_format")
 
 
 def resize_storage(source: Any, nbytes: int) -> None:
-    """The worker's memory only ever grows, since its tensors may still reach the old end."""
+    """Its tensors keep their places in it, so they work again once it has grown back."""
+    target = live[source.data_ptr()].owner
+    if target.session.thread().is_capturing:  # A graph's memory stays where it is.
+        _grow_storage(source, nbytes)
+    elif nbytes != source.nbytes():
+        storage.TensorFactory(target, storage.bytes_meta(nbytes))  # Refuses what no address spans.
+        target.session.submit(ResizeStorage(source.data_ptr(), source.nbytes(), nbytes))
+    core().set_nbytes(source, nbytes)
+
+
+def _grow_storage(source: Any, nbytes: int) -> None:
     if nbytes > source.nbytes():
         target = live[source.data_ptr()].owner
-        storage.TensorFactory(target, storage.bytes_meta(nbytes))  # Refuses what no address spans.
+        storage.TensorFactory(target, storage.bytes_meta(nbytes))
         _grow(storage.tensor_over(target, source, 0, storage.bytes_meta(0)), nbytes)
-    core().set_nbytes(source, nbytes)
+        core().set_nbytes(source, nbytes)
 
 
 def _point_and_grow(tensor: Tensor, source: Any, offset: int, size: Any, stride: Any) -> Tensor:
     meta = tensor.dtype, tuple(size), tuple(stride), False, False
     needed = extent(meta) and offset * tensor.itemsize + extent(meta)
-    if needed > source.nbytes():
-        resize_storage(source, needed)
+    _grow_storage(source, needed)
     return storage.point_at(tensor, source, offset, meta)
 
 

@@ -439,4 +439,24 @@ PATCHES = [
         "the fallback cannot give torch a generator",
         lambda native: fallback.generator_class(core(), native),
     ),
+    Patch(
+        "torch.distributed.distributed_c10d:_get_object_coll_device",
+        "pickles start and end on this machine, whichever device is current",
+        distributed.object_device,
+    ),
+    Patch(
+        "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper",
+        "its logger does not know which device it is for",
+        distributed.note_logger,
+    ),
+    Patch(
+        "torch.distributed:Logger.set_runtime_stats_and_log",
+        "it would warn that it cannot time the device",
+        distributed.log_times,
+    ),
+    Patch(
+        "torch.distributed.tensor._random:OffsetBasedRNGTracker._distribute_region",
+        "it moves a GPU generator's offset, and a CPU worker's has none",
+        distributed.random_region,
+    ),
 ]

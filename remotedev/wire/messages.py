@@ -264,6 +264,20 @@ class Collective(Command):
     result: tuple[int, Any] | None
     is_fresh: bool  # As for `Receive`.
     details: dict[str, Any]
+    parts: list[tuple[int, Any]] = field(default_factory=list)  # The result is then split into.
+    number: int = 0  # If it is not 0, later commands may run beside this one.
+
+
+@dataclass
+class AwaitCollectives(Command):
+    numbers: list[int]
+
+
+@dataclass
+class ResizeStorage(Command):
+    handle: int
+    old: int  # In bytes, as the client had it.
+    new: int
 
 
 # Replies
@@ -491,7 +505,7 @@ class EndCapture(Request[None]):
 
 @dataclass
 class DescribeHost(Request[dict[str, Any]]):
-    """The first of five steps that form a group. No earlier error may keep a rank from one."""
+    """The first of four steps that form a group. No earlier error may keep a rank from one."""
 
     ignores_errors = True
     device: str
@@ -514,13 +528,6 @@ class ProbePeers(Request[list[list[Any]]]):
 
 
 @dataclass
-class HostStore(Request[int]):
-    ignores_errors = True
-    group: int
-    address: str
-
-
-@dataclass
 class JoinGroup(Request[None]):
     ignores_errors = True
     group: int
@@ -528,7 +535,6 @@ class JoinGroup(Request[None]):
     names: list[str]
     device: str
     address: str
-    store: tuple[str, int]
     uses_nccl: bool
     timeout: float
 

@@ -21,6 +21,7 @@ from .device import devices
 from .device.events import Events
 from .distributed import member
 from .distributed.collectives import Collectives
+from .distributed.flights import Flights
 from .failures import Effects, Failures
 from .kernels import functions, triton_launches, triton_names
 from .kernels.captures import Capture
@@ -30,7 +31,7 @@ from .port import Port
 from .python.calls import Calls
 from .results import run_and_describe
 from .runner import Runner, Unreadable, undecodable
-from .store import Store
+from .store import Store, bytes_meta
 from .transfer import downloads
 from .transfer.disk_cache import DiskCache
 from .transfer.hub import Hub
@@ -39,6 +40,13 @@ from .transfer.peer import Copies
 _ONE_ELEMENT = torch.zeros((), dtype=torch.int64)
 # What these check has failed already. Programs catch their errors and try again.
 _CHECKS = ("aten::_linalg_check_errors",)
+# These run beside collectives. Any other message may reach any tensor, so it waits for them all.
+_BESIDE_COLLECTIVES = (
+    *(m.Collective, m.AwaitCollectives, m.ResizeStorage),  # They wait for what they need.
+    *(m.Define, m.DefineGraph, m.DefineKernel, m.StoreObject, m.Bind, m.FollowSettings),
+    *(m.RecordEvent, m.ProfilerMark, m.QueryDevice, m.ChooseAttention, m.HasOperator),
+    *(m.GetRandom, m.SetRandom, m.KeepRandom, m.SeedAll, m.ListCache),
+)
 
 
 class Executor:
@@ -54,6 +62,7 @@ class Executor:
         self._commands: Iterator[Any] = iter(())
         self._taken = 0  # How many commands there have been, those still in `_commands` included.
         self._events = events = Events(store)
+        self._flights = flights = Flights(failures, self._fail)
         calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
         hub = Hub()
@@ -111,11 +120,12 @@ class Executor:
             m.BeginCapture: _plain(self._begin_capture),
             m.EndCapture: _plain(self._end_capture),
             m.Replay: self._replay,
-            m.Collective: Collectives(store, failures, self._fail).run,
+            m.Collective: Collectives(store, failures, flights, self._fail).run,
+            m.AwaitCollectives: lambda c: flights.join(c.numbers),
+            m.ResizeStorage: self._resize,
             m.DescribeHost: _plain(lambda r: member.describe(name, r.device)),
             m.OpenGroup: _plain(self._open_group),
             m.ProbePeers: _plain(lambda r: table[r.group].mesh.probe(r.peers)),
-            m.HostStore: _plain(lambda r: table[r.group].host_store(r.address)),
             m.JoinGroup: _plain(lambda r: table[r.group].join(r)),
             m.Echo: _plain(lambda _: None),
             m.ListCache: _plain(cache.open),
@@ -161,9 +171,12 @@ class Executor:
         """Run commands up to the first that needs a reply, and return that one."""
         store, table = self._store, self._store.table
         failed, windows, captures = self._failures.failed, self._failures.windows, self._captures
+        flying, blank = self._flights.flying, self._failures.blank
         for command in commands:
+            if flying:
+                self._join_collectives(command)
             if type(command) is int:
-                if failed or windows:
+                if failed or windows or blank:
                     self._failures.free(command, table.get(command))
                 table.pop(command, None)
                 if command in store.exposed or store.reserved:
@@ -171,13 +184,17 @@ class Executor:
                     for capture in captures.values():
                         capture.free(command)
             elif type(command[0]) is str:
-                if isinstance(message := self._decode(*command), m.Request):
+                message = self._decode(*command)
+                if (flying or blank) and not isinstance(message, _BESIDE_COLLECTIVES):
+                    self._flights.join_all()
+                    blank.clear()  # It may write them unseen.
+                if isinstance(message, m.Request):
                     return message
                 if message:
                     self._carry_out(message)
             elif (runner := table[command[0]]).waits:
                 return command
-            elif failed or windows or captures:
+            elif failed or windows or captures or blank:
                 self._run_checked(runner, command)
             else:
                 try:
@@ -185,6 +202,39 @@ class Executor:
                 except Exception as error:
                     self._fail(error, runner.template.op, runner.effects(command))
         return None
+
+    def _join_collectives(self, command: Any) -> None:
+        """Those that a free or an op has to follow."""
+        if type(command) is int:
+            self._flights.release(command)
+        elif type(command[0]) is not str:
+            runner = self._store.table[command[0]]
+            if runner.objects or runner.template.op == "backward":  # They hold tensors unseen.
+                self._flights.join_all()
+            else:
+                self._flights.join_for(runner.effects(command))
+
+    def _resize(self, command: m.ResizeStorage) -> None:
+        """The client has the new size already, so a late error holds back only a loss of values."""
+        handle, store, failures = command.handle, self._store, self._failures
+        effects = Effects([], [handle], [], [], torch.device("cpu"))
+        self._flights.join_for(effects)
+        window = failures.windows.get(failures.thread)
+        if not command.new and failures.failed.pop(handle, None) and window:
+            window.older.discard(handle)
+        if window and handle in window.older and command.old > command.new:
+            return
+        was_empty = not store.nbytes(handle)
+        try:
+            store.resize(handle, command.old, command.new)
+        except Exception as error:
+            made = [(handle, bytes_meta(command.new))] * was_empty
+            device = store.entry(handle)[1].device
+            self._fail(error, "resize_", Effects([], [], [], made, device))
+        else:
+            failures.blank.discard(handle)
+            if was_empty and command.new:
+                failures.blank.add(handle)
 
     def _decode(self, name: str, ticket: int, fields: bytes) -> Any:
         try:
@@ -313,7 +363,8 @@ class Executor:
 
     def _ask(self, runner: Runner, command: m.Op) -> Any:
         failures = self._failures
-        effects = runner.effects(command) if failures.failed or failures.windows else None
+        is_checked = failures.failed or failures.windows or failures.blank
+        effects = runner.effects(command) if is_checked else None
         if effects and failures.bar(effects):
             return (True,) if runner.template.op in _CHECKS else None
         answer = run_and_describe(self._store, runner, command)

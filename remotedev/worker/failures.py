@@ -56,6 +56,7 @@ class Failures:
         self.thread = 0  # The client's thread whose commands are running.
         self.windows: dict[int, _Window] = {}  # By thread.
         self.failed: dict[int, Failure] = {}  # The storages that have no value.
+        self.blank: set[int] = set()  # Those that grew from nothing, and are not yet written.
         self._store, self._position, self._announce = store, position, announce
         self._origin = secrets.token_hex(6)  # Errors spread to the workers of other clients too.
         self._numbers = itertools.count()
@@ -106,6 +107,7 @@ class Failures:
 
     def succeeded(self, effects: Effects) -> None:
         self.note_made([handle for handle, _ in effects.creates])
+        self.blank.difference_update(effects.writes)
         for handle in effects.replaces:
             self.failed.pop(handle, None)
 
@@ -121,7 +123,7 @@ class Failures:
             self.failed[handle] = cause
             window.made.add(handle)
         for handle in effects.writes:
-            if handle in window.older:
+            if handle in window.older and handle not in self.blank:
                 is_news = not window.unwritten
                 window.unwritten.setdefault(handle, self._position())
                 if is_news:
@@ -139,6 +141,7 @@ class Failures:
 
     def free(self, handle: int, entry: Any) -> None:
         self.failed.pop(handle, None)
+        self.blank.discard(handle)
         for window in self.windows.values():
             window.made.discard(handle)
             if entry is not None and handle in window.older:

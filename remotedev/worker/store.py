@@ -33,6 +33,10 @@ def alias(storage: Any, offset: int, meta: TensorMeta) -> torch.Tensor:
     return set_lazy_bits(tensor.set_(storage, offset, shape, strides), conj, neg)
 
 
+def bytes_meta(nbytes: int) -> TensorMeta:
+    return torch.uint8, (nbytes,), (1,), False, False
+
+
 class Store:
     def __init__(self) -> None:
         # A storage's entry is (meta, tensor): the tensor that made it, and how the client
@@ -89,6 +93,24 @@ class Store:
             return extent(self.reserved[handle][0])
         entry = self.table.get(handle) or freed.get(handle)
         return int(entry[1].untyped_storage().nbytes()) if type(entry) is tuple else -1
+
+    def resize(self, handle: int, old: int, new: int) -> None:
+        """`old` is the size that the client knew."""
+        if handle in self.reserved:
+            self.reserved[handle] = bytes_meta(new), self.reserved[handle][1]
+            return
+        base = self.values(handle, (self.entry(handle)[1].dtype, (0,), (1,), False, False))
+        storage = base.untyped_storage()
+        if old <= new <= storage.nbytes():
+            return
+        if storage.resizable() and (storage.nbytes() == old or handle in self.exposed):
+            storage.resize_(new)
+        else:  # Other results of its op may lie in the same memory.
+            kept = bytes_meta(min(new, storage.nbytes()))
+            base = torch.empty(new, dtype=torch.uint8, device=base.device)
+            base[: kept[1][0]] = alias(storage, 0, kept)
+            self.forget(handle)
+        self.table[handle] = None, base  # Each use now makes a view, which checks its bounds.
 
     def adopt(self, handle: int, tensor: torch.Tensor) -> None:
         """Give a handle to the storage of a tensor that other code made and may still use."""

@@ -1,7 +1,10 @@
 """Runs a collective. A rank that has failed still takes part, to tell the others."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,21 +15,24 @@ from ...wire.messages import Collective, ErrorReport
 from ..failures import Effects, Failures
 from ..runner import covers
 from ..store import Store
-from .member import Member, Refused, as_bytes
+from .flights import Fail, Flight, Flights
+from .member import Member, as_bytes
+from .pairs import Outbox, receive
 
 
 class Collectives:
-    def __init__(
-        self,
-        store: Store,
-        failures: Failures,
-        fail: Callable[[Exception, str, Effects | None], ErrorReport],
-    ) -> None:
-        self._store, self._failures, self._fail = store, failures, fail
+    def __init__(self, store: Store, failures: Failures, flights: Flights, fail: Fail) -> None:
+        self._store, self._failures, self._flights, self._fail = store, failures, flights, fail
+        self._outboxes: WeakKeyDictionary[Member, Outbox] = WeakKeyDictionary()
+        # NCCL may deadlock unless all of a GPU's groups launch in the program's order.
+        self._nccl_lane = ThreadPoolExecutor(1)
 
     def run(self, command: Collective) -> None:
         failures, member = self._failures, self._store.table[command.group]
         effects, tensors = self._effects(command), None
+        self._flights.join_for(effects)
+        if command.name == "leave":
+            self._flights.join_all()
         failures.blame(effects.reads)
         if not failures.pending:  # Any error counts: it will undo this rank's optimizer steps.
             try:
@@ -34,31 +40,47 @@ class Collectives:
             except Exception as problem:
                 self._fail(problem, command.name, None)
         error = failures.pending.error if failures.pending else None
-        try:
-            _exchange(member, command, tensors, error)
-        except Refused as refusal:
-            failures.record(refusal.error)
-        except Exception as problem:
-            self._fail(problem, command.name, None)
-        if failures.pending:
-            failures.skip(effects, failures.pending)
-            for handle in effects.writes if command.is_fresh else ():
-                failures.invalidate(handle)
+        flight = Flight(command, effects, failures.thread, tensors.deliver if tensors else None)
+        if command.name in ("send", "recv", "leave"):
+            flight.run(partial(self._between_two, member, command, tensors, error))
         else:
-            failures.succeeded(effects)
+            job = partial(_exchange, member, command, tensors, error)
+            if not (command.number or self._flights.flying):
+                flight.run(job)
+            elif member.nccl:
+                flight.outcome = self._nccl_lane.submit(job)
+            else:
+                flight.outcome = member.aside("collectives", job)
+        self._flights.add(flight, is_asynchronous=bool(command.number) and not error)
+
+    def _between_two(
+        self, member: Member, command: Collective, tensors: Any, error: ErrorReport | None
+    ) -> Any:
+        if command.name == "recv":
+            return receive(member, tensors and tensors.result, **command.details)
+        outbox = self._outboxes.setdefault(member, Outbox())
+        if command.name == "send":
+            return outbox.send(member, tensors and tensors.source, error, **command.details)
+        outbox.flush(member)
+        return member.leave()
 
     def _effects(self, command: Collective) -> Effects:
         reads = [command.source[0] & HANDLE_MASK] if command.source else []
-        writes = [command.result[0] & HANDLE_MASK] if command.result else []
-        is_whole = command.result and covers(self._store, writes[0], command.result[1])
-        replaces = writes if is_whole else []
-        return Effects(reads + writes * (not is_whole), writes, replaces, [], torch.device("cpu"))
+        writes, replaces = [], []
+        for address, meta in filter(None, (command.result, *command.parts)):
+            writes.append(handle := address & HANDLE_MASK)
+            (replaces if covers(self._store, handle, meta) else reads).append(handle)
+        return Effects(reads, writes, replaces, [], torch.device("cpu"))
 
 
 class _Tensors:
-    """A command's tensors as an engine wants them: contiguous, and on the CPU for Gloo."""
+    """A command's tensors as an engine wants them: contiguous, and on the CPU for Gloo.
+
+    All memory is taken here. A rank that ran out after the vote would leave the rest waiting.
+    """
 
     def __init__(self, store: Store, command: Collective, member: Member) -> None:
+        self._nccl = member.nccl
         device = member.device if member.nccl else torch.device("cpu")
 
         def ready(tensor: Tensor) -> Tensor:
@@ -70,37 +92,34 @@ class _Tensors:
         if command.result:
             self._home = store.view(*command.result)
             self.result = self.source if command.result == command.source else ready(self._home)
+        self._parts = [store.view(*part) for part in command.parts]
+        if command.name in ("all_reduce", "reduce"):
+            # They work in place, and Gloo's reduce uses the other ranks' tensors as scratch space.
+            is_spared = command.result == command.source or (member.nccl and not command.result)
+            self.result = self.source = self.source if is_spared else self.source.clone()
+        elif command.name == "reduce_scatter" and not member.nccl:
+            self.source = self.source.clone()
+        self.ready = member.nccl and member.nccl.mark()
 
-    def deliver(self, result: Tensor | None = None) -> None:
-        result = self.result if result is None else result
-        if result is not self._home:
-            self._home.copy_(result.view(self._home.shape))
+    def deliver(self, end: Any) -> None:
+        """`end` is the event that ends NCCL's work."""
+        if end:
+            self._nccl.follow(end)
+        if self._home is not None and self.result is not self._home:
+            self._home.copy_(self.result.view(self._home.shape))
+        if self._parts:
+            pieces = self._home.split([part.numel() for part in self._parts])
+            for part, piece in zip(self._parts, pieces, strict=True):
+                part.copy_(piece.view(part.shape))
 
 
-def _exchange(member: Member, command: Collective, tensors: Any, error: ErrorReport | None) -> None:
-    name, details = command.name, command.details
-    if name == "flush":
-        return member.flush()
-    if name == "send":
-        return member.send(tensors and tensors.source, error, **details)
-    if name == "recv":
-        data = member.receive(**details)
-        if tensors and len(data) != tensors.result.nbytes:
-            raise RuntimeError(
-                f"rank {details['peer']} sent {len(data)} bytes, and the tensor given to recv "
-                f"holds {tensors.result.nbytes}. Use the same shape and dtype on both."
-            )
-        if tensors and len(data):
-            tensors.deliver(data.view(tensors.result.dtype))
-        return None
+def _exchange(member: Member, command: Collective, tensors: Any, error: ErrorReport | None) -> Any:
     member.vote(error, _description(command))
-    if name == "all_to_all":
-        _check_splits(member, **details)
-    if name != "barrier":
-        _compute(member, name, tensors, **details)
-        if command.result:
-            tensors.deliver()
-    return None
+    if command.name == "all_to_all":
+        _check_splits(member, **command.details)
+    if command.name == "barrier":
+        return None
+    return _compute(member, command.name, tensors, **command.details)
 
 
 def _description(command: Collective) -> str:
@@ -127,41 +146,40 @@ def _check_splits(member: Member, sent: list[int], received: list[int]) -> None:
 
 def _compute(
     member: Member, name: str, tensors: _Tensors, op: str = "SUM", root: int = 0, **splits: Any
-) -> None:
-    engine, source = member.nccl or member.gloo, tensors.source
-    finish = member.finish_on_gpu if member.nccl else member.finish
-    divides = op == "AVG" and not member.nccl
-    op = "SUM" if divides else op
+) -> Any:
+    source, result = tensors.source, tensors.result
+    if member.nccl:
+        return member.launch(_call(name, source, result, op, root, splits), tensors.ready)
+    is_scattered = name == "reduce_scatter"  # Gloo's own does this, and cannot be left.
+    done, into = ("all_reduce", source) if is_scattered else (name, result)
+    call = _call(done, source, into, "SUM" if op == "AVG" else op, root, splits)
+    member.finish(lambda: call(member.gloo))
+    if is_scattered:
+        result.view(-1).copy_(source.view(member.size, result.numel())[member.rank])
+    if op == "AVG":
+        is_whole = not (result.is_floating_point() or result.is_complex())
+        result.div_(member.size, rounding_mode="trunc" if is_whole else None)
+    return None
+
+
+def _call(
+    name: str, source: Any, result: Any, op: str, root: int, splits: dict[str, Any]
+) -> Callable[[Any], Any]:
+    """What starts it on an engine."""
     options = internals.collective_options(name, op, root)
-    result = tensors.result
     match name:
         case "all_reduce":
-            finish(lambda: engine.allreduce([result], options))
-        case "reduce":  # Gloo uses the other ranks' tensors as scratch space.
-            result = source.clone() if result is None else result
-            finish(lambda: engine.reduce([result], options))
+            return lambda engine: engine.allreduce([result], options)
+        case "reduce":
+            return lambda engine: engine.reduce([result], options)
         case "broadcast":
-            finish(
-                lambda: engine.broadcast([as_bytes(source if result is None else result)], options)
-            )
+            data = as_bytes(source if result is None else result)
+            return lambda engine: engine.broadcast([data], options)
         case "all_gather":
-            finish(
-                lambda: internals.all_gather(engine)(as_bytes(result), as_bytes(source), options)
-            )
-        case "reduce_scatter" if not member.nccl:  # Gloo's own does this, and cannot be left.
-            whole = source.clone()
-            finish(
-                lambda: engine.allreduce([whole], internals.collective_options("all_reduce", op))
-            )
-            result.view(-1).copy_(whole.view(member.size, result.numel())[member.rank])
+            ends = as_bytes(result), as_bytes(source)
+            return lambda engine: internals.all_gather(engine)(*ends, options)
         case "reduce_scatter":
-            finish(
-                lambda: internals.reduce_scatter(engine)(result.view(-1), source.view(-1), options)
-            )
-        case "all_to_all":
-            sizes = ([n * source.itemsize for n in splits[side]] for side in ("received", "sent"))
-            finish(
-                lambda: engine.alltoall_base(as_bytes(result), as_bytes(source), *sizes, options)
-            )
-    if divides:
-        result.div_(member.size, rounding_mode=None if result.is_floating_point() else "trunc")
+            ends = result.view(-1), source.view(-1)
+            return lambda engine: internals.reduce_scatter(engine)(*ends, options)
+    sizes = [[n * source.itemsize for n in splits[side]] for side in ("received", "sent")]
+    return lambda engine: engine.alltoall_base(as_bytes(result), as_bytes(source), *sizes, options)

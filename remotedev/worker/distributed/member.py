@@ -6,11 +6,10 @@ import datetime
 import json
 import os
 import re
-import socket
+import threading
 import time
 import weakref
 import zlib
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +20,15 @@ from ... import interfaces
 from ...protocol import internals
 from ...protocol.tensors import from_bytes, to_bytes
 from ...wire.messages import ErrorReport, JoinGroup
+from .meeting import MeshStore
 from .mesh import Mesh, describe_host
+from .nccl import Nccl
 
 _LOOK_SECONDS = 0.2
 _NCCL_GRACE_SECONDS = 5.0
 _OF_THE_NETWORK = re.compile(r"transport|onnection|imed? ?out|closure")
 _NOTE_BYTES = 1 << 13
-_MOST_UNSENT_BYTES = 256 << 20
+_TO_MEET = datetime.timedelta(seconds=40)
 _dist: Any = torch.distributed
 _abandoned: list[Any] = []  # Dropping an engine would wait for its stuck work.
 
@@ -39,13 +40,13 @@ class Refused(Exception):
         self.error = error
 
 
-def _note(value: Any) -> Tensor:
+def note(value: Any) -> Tensor:
     data = bytearray(json.dumps(value).encode().ljust(_NOTE_BYTES))
     return from_bytes(data, torch.uint8, (_NOTE_BYTES,))
 
 
-def _read_note(note: Tensor) -> Any:
-    return json.loads(to_bytes(note))
+def read_note(tensor: Tensor) -> Any:
+    return json.loads(to_bytes(tensor))
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -55,8 +56,17 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def describe(name: str, device: str) -> dict[str, Any]:
     if not torch.distributed.is_available():
         raise RuntimeError("the worker's torch was built without torch.distributed")
-    has_nccl = device.startswith("cuda") and torch.distributed.is_nccl_available()
-    return describe_host() | {"name": name, "has_nccl": has_nccl}
+    gpu = None  # What tells it from every other, if NCCL can use it.
+    if device.startswith("cuda") and torch.distributed.is_nccl_available():
+        properties = torch.cuda.get_device_properties(device)
+        gpu = f"{properties.uuid} {properties.pci_bus_id} {os.environ.get('NCCL_HOSTID')}"
+    return describe_host() | {"name": name, "gpu": gpu}
+
+
+def _retire(nccl: Nccl, mesh: Mesh) -> None:
+    """For a group that was dropped. Its peers may drop theirs much later."""
+    if not mesh.lost and nccl not in _abandoned:
+        threading.Thread(target=nccl.shut_down, daemon=True).start()
 
 
 class Member:
@@ -64,49 +74,38 @@ class Member:
         self.mesh = Mesh(is_local, heartbeat)
         self.nccl: Any = None
         self._give_up = give_up
-        self._store_socket: socket.socket | None = None
         self._broken: ErrorReport | None = None
-        self._in_flight: list[Any] = []  # NCCL's latest work.
-        self._unsent: deque[tuple[Any, int]] = deque()
         self._helpers: dict[Any, concurrent.futures.ThreadPoolExecutor] = {}
         weakref.finalize(self, self.mesh.close, in_good_order=True)
-
-    def host_store(self, address: str) -> int:
-        self._store_socket = socket.create_server((address, 0))
-        return int(self._store_socket.getsockname()[1])
 
     def join(self, request: JoinGroup) -> None:
         self.rank, self.names = request.rank, request.names
         self.size, self.device = len(request.names), torch.device(request.device)
         timeout = datetime.timedelta(seconds=request.timeout)
-        hosting = {"master_listen_fd": self._store_socket.detach()} if self._store_socket else {}
-        options: Any = {"timeout": datetime.timedelta(seconds=40), "wait_for_workers": False}
-        self._store = _dist.TCPStore(*request.store, self.size, bool(hosting), **options | hosting)
-        place = self.rank, self.size
-        self.gloo = internals.gloo_group(
-            self._prefixed("gloo"), *place, request.address, options["timeout"], timeout
-        )
-        self._store.set_timeout(timeout)
+        nccl, give_up, store = None, self._give_up, MeshStore(self.mesh, timeout)
+        self._store, place = store, (self.rank, self.size)  # Torch holds only its C++ half.
         if request.uses_nccl:
             names = {address: name for name, address in interfaces.addresses().items()}
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={names[request.address]}")
-            self.nccl = internals.nccl_group(self._prefixed("nccl"), *place, timeout)
-        in_flight, give_up = self._in_flight, self._give_up
+            self.nccl = nccl = Nccl(store, *place, self.device, timeout)
+            weakref.finalize(self, _retire, nccl, self.mesh)
 
         def on_loss() -> None:
-            time.sleep(_NCCL_GRACE_SECONDS * bool(in_flight))
-            if not all(
-                work.is_completed() for work in in_flight[:]
-            ):  # The GPU would wait for ever.
-                give_up("another worker of its group was lost in the middle of a collective")
-                os._exit(1)
+            if nccl and nccl.is_busy():
+                time.sleep(_NCCL_GRACE_SECONDS)
+                if nccl.is_busy():  # The GPU would wait for ever.
+                    give_up("another worker of its group was lost in the middle of a collective")
+                    os._exit(1)
 
         self.mesh.watch(on_loss)
+        prefixed = _dist.PrefixStore("gloo", store)
+        self.gloo = internals.gloo_group(prefixed, *place, request.address, _TO_MEET, timeout)
 
-    def _prefixed(self, name: str) -> Any:
-        return _dist.PrefixStore(name, self._store)
+    def leave(self) -> None:
+        if self.nccl and not (self._broken or self.mesh.lost):
+            self.result(self.aside("nccl", self.nccl.shut_down), range(self.size))
 
-    def _report(self, error: ErrorReport | None) -> Any:
+    def report(self, error: ErrorReport | None) -> Any:
         """An error as the other ranks see it, short enough for a note."""
         if error is None:
             return None
@@ -126,9 +125,9 @@ class Member:
         self.finish(lambda: self.gloo.allreduce([ballot], options))
         if ballot.tolist() == [0, mark, -mark]:
             return
-        notes, own = [_note(None) for _ in self.names], _note([self._report(error), description])
+        notes, own = [note(None) for _ in self.names], note([self.report(error), description])
         self.finish(lambda: self.gloo.allgather([notes], [own]))
-        errors, calls = zip(*map(_read_note, notes), strict=True)
+        errors, calls = zip(*map(read_note, notes), strict=True)
         listed = "; ".join(f"rank {rank}: {call}" for rank, call in enumerate(calls))
         mismatch = (
             f"the ranks called different collectives ({listed}). Make the same calls on each."
@@ -138,7 +137,7 @@ class Member:
 
     def finish(self, start: Callable[[], Any]) -> None:
         """Start one of Gloo's collectives, and wait for it for as long as the peers live."""
-        self._require_peers(range(self.size))
+        self.require_peers(range(self.size))
         work = start()
 
         def is_done() -> bool:
@@ -150,44 +149,51 @@ class Member:
 
         self._await(is_done, range(self.size))
 
-    def finish_on_gpu(self, start: Callable[[], Any]) -> None:
-        torch.cuda.set_device(self.device)
-        self._in_flight[:] = [start()]
-        self._in_flight[0].wait()  # It is the stream that waits.
+    def launch(self, start: Callable[[Any], Any], after: Any) -> Any:
+        """As `Nccl.launch`, for as long as the peers live."""
+        job = self.aside("nccl", lambda: self.nccl.launch(start, after))
+        return self.result(job, range(self.size))
 
     def _await(self, is_done: Callable[[], bool], peers: Any) -> None:
         try:
             while not is_done():
-                self._require_peers(peers)
+                self.require_peers(peers)
         except RuntimeError as error:
             time.sleep(_LOOK_SECONDS)  # The mesh may be about to say who it was.
-            self._require_peers(peers)
+            self.require_peers(peers)
             if not _OF_THE_NETWORK.search(str(error)):  # Such as a dtype, which every rank refuses.
                 raise
-            raise self._break(f"a worker of the group left, or never came: {error}") from None
+            raise self.end(f"a worker of the group left, or never came: {error}") from None
 
-    def _require_peers(self, peers: Any) -> None:
+    def require_peers(self, peers: Any) -> None:
         if self._broken:
             raise Refused(self._broken)
         for rank, reason in self.mesh.lost.copy().items():
             if rank in peers:
-                raise self._break(f"worker {self.names[rank]!r} (rank {rank}) was lost: {reason}")
+                raise self.end(f"worker {self.names[rank]!r} (rank {rank}) was lost: {reason}")
 
-    def _break(self, reason: str) -> Refused:
+    def end(self, reason: str) -> Refused:
+        """The other ranks then see this one as lost, and so stop waiting for it."""
         message = f"{reason}. This process group cannot be used again."
         self._broken = {"classes": [["remotedev", "WorkerLost"]], "message": message}
-        _abandoned.append(self.gloo)
+        _abandoned.extend([self.gloo, self.nccl, self._store])
         self.mesh.close(in_good_order=False)
         return Refused(self._broken)
 
-    # Between two ranks. Gloo cannot be waited for in parts here, so threads do the waiting.
+    # Threads make the calls that cannot be waited for in parts.
 
-    def _aside(self, lane: Any, job: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
+    def aside(self, lane: Any, job: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
+        def guarded() -> Any:
+            try:
+                return job()
+            except _dist.DistBackendError as error:  # NCCL's own, which only this rank may have.
+                raise self.end(f"NCCL failed on rank {self.rank}: {error}") from None
+
         if lane not in self._helpers:
             self._helpers[lane] = concurrent.futures.ThreadPoolExecutor(1)
-        return self._helpers[lane].submit(job)
+        return self._helpers[lane].submit(guarded)
 
-    def _result(self, future: "concurrent.futures.Future[Any]", peers: Any) -> Any:
+    def result(self, future: "concurrent.futures.Future[Any]", peers: Any) -> Any:
         def is_done() -> bool:
             for each in concurrent.futures.wait([future], _LOOK_SECONDS).done:
                 each.result()  # It may raise.
@@ -196,35 +202,3 @@ class Member:
 
         self._await(is_done, peers)
         return future.result()
-
-    def send(self, data: Tensor | None, error: ErrorReport | None, peer: int, tag: int) -> None:
-        """It does not wait for the receiver, so two ranks may send to each other first."""
-        self._require_peers([peer])
-        parts = [] if data is None or error else [as_bytes(data.to("cpu", copy=True))]
-        nbytes = sum(map(len, parts))
-        parts = [_note([self._report(error), nbytes]), *parts[: bool(nbytes)]]
-        works = [self.gloo.send([part], peer, tag) for part in parts]
-        self._unsent.append((self._aside(peer, lambda: [work.wait() for work in works]), nbytes))
-        self.flush(_MOST_UNSENT_BYTES)
-
-    def flush(self, allowed_bytes: int = -1) -> None:
-        unsent = self._unsent
-        while unsent and (
-            unsent[0][0].done() or sum(n for _, n in list(unsent)[:-1]) > allowed_bytes
-        ):
-            self._result(unsent.popleft()[0], range(self.size))
-
-    def receive(self, peer: int, tag: int) -> Tensor:
-        def job() -> Any:
-            self.gloo.recv([note := _note(None)], peer, tag).wait()
-            error, nbytes = _read_note(note)
-            data = torch.empty(nbytes, dtype=torch.uint8)
-            if nbytes:
-                self.gloo.recv([data], peer, tag).wait()
-            return error, data
-
-        self._require_peers([peer])
-        error, data = self._result(self._aside("receiving", job), [peer])
-        if error:
-            raise Refused(error)
-        return data  # type: ignore[no-any-return]

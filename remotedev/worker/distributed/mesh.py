@@ -1,9 +1,11 @@
 """A plain connection between each two workers of a group.
 
-It finds the addresses that work, and later shows a death at once, which the engines may not.
+It finds the addresses that work, carries what the engines need to meet, and later shows a death
+at once, which they may not. Only a caller that has a secret from the clients' links gets in.
 """
 
 import contextlib
+import json
 import os
 import secrets
 import select
@@ -17,7 +19,7 @@ from typing import Any
 from ... import interfaces
 
 _CONNECT_SECONDS = 15.0
-_LEAVING = b"."
+_LEAVING = b"\n"
 
 
 def describe_host() -> dict[str, Any]:
@@ -41,18 +43,35 @@ class Mesh:
         self._listener = socket.create_server(
             (interfaces.LOOPBACK if is_local else "", 0), backlog=1024
         )
-        self._token = secrets.token_hex(8)
+        self.published: dict[str, bytes] = {}  # By any worker of the group.
+        self._password, self._token = secrets.token_hex(16), secrets.token_hex(16)
         self._accepted: list[socket.socket] = []
         self._dialled: dict[socket.socket, int] = {}
-        self.endpoint = {"port": self._listener.getsockname()[1], "token": self._token}
+        self._sending = threading.RLock()
+        port = self._listener.getsockname()[1]
+        self.endpoint = {"port": port, "password": self._password, "token": self._token}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self._accepted.append(caller := self._listener.accept()[0])
-                with contextlib.suppress(OSError):
-                    caller.send(self._token.encode())
+                caller = self._listener.accept()[0]
+                threading.Thread(target=self._admit, args=(caller,), daemon=True).start()
+
+    def _admit(self, caller: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            caller.settimeout(_CONNECT_SECONDS)
+            if secrets.compare_digest(caller.recv(64), self._password.encode()):
+                self._accepted.append(caller)
+                return caller.sendall(self._token.encode())
+        caller.close()
+
+    def publish(self, key: str, value: bytes) -> None:
+        self.published[key] = value
+        with self._sending:
+            for line in self._accepted.copy():
+                with contextlib.suppress(OSError):  # The watcher reports a loss.
+                    line.sendall(json.dumps([key, value.hex()]).encode() + b"\n")
 
     def probe(self, peers: dict[int, dict[str, Any]]) -> list[list[Any]]:
         """For each address of each peer: its rank, the address, and any problem."""
@@ -60,6 +79,7 @@ class Mesh:
         def attempt(rank: int, address: str) -> list[Any]:
             try:
                 line = socket.create_connection((address, peers[rank]["port"]), _CONNECT_SECONDS)
+                line.sendall(peers[rank]["password"].encode())
                 if line.recv(64).decode(errors="replace") != peers[rank]["token"]:
                     line.close()
                     raise OSError("another machine has that address")
@@ -87,17 +107,23 @@ class Mesh:
         lines, poller = {line.fileno(): line for line in self._dialled}, select.poll()
         for descriptor in lines:
             poller.register(descriptor, select.POLLIN)
+        unread = dict.fromkeys(lines, b"")
         while lines:
             for descriptor, _ in poller.poll():
-                poller.unregister(descriptor)
-                with lines.pop(descriptor) as line:
-                    try:
-                        if line.recv(1) == _LEAVING:
-                            continue
-                        self.lost[self._dialled[line]] = "it died, or lost another worker"
-                    except OSError:
-                        self.lost[self._dialled[line]] = "it cannot be reached any more"
-                on_loss()
+                line, loss = lines[descriptor], "it died, or lost another worker"
+                try:
+                    data = line.recv(1 << 16)
+                except OSError:
+                    data, loss = b"", "it cannot be reached any more"
+                *entries, unread[descriptor] = (unread[descriptor] + data).split(b"\n")
+                for key, value in map(json.loads, filter(None, entries)):
+                    self.published[key] = bytes.fromhex(value)
+                if not (data and all(entries)):  # An empty line says that it is leaving.
+                    poller.unregister(descriptor)
+                    lines.pop(descriptor).close()
+                if not data:
+                    self.lost[self._dialled[line]] = loss
+                    on_loss()
 
     def _stop_listening(self) -> None:
         with contextlib.suppress(OSError):
@@ -107,6 +133,6 @@ class Mesh:
     def close(self, *, in_good_order: bool) -> None:
         self._stop_listening()
         while self._accepted:
-            with contextlib.suppress(OSError), self._accepted.pop() as line:
+            with self._sending, contextlib.suppress(OSError), self._accepted.pop() as line:
                 line.send(_LEAVING * in_good_order)
                 line.shutdown(socket.SHUT_RDWR)

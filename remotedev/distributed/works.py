@@ -1,0 +1,53 @@
+"""What a collective returns. Waiting for it is a queued command, so the client goes on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from .. import internals
+from ..session.session import Session
+from ..wire.messages import AwaitCollectives
+
+
+class _Joining:
+    def __init__(self, session: Session, number: int) -> None:
+        self._session, self._number = session, number
+
+    def wait(self) -> None:
+        if number := self._number:
+            self._number = 0
+            self._session.submit(AwaitCollectives([number]))
+
+
+class Queued(dist.Work):
+    def __init__(self, results: list[Tensor], works: list[Any], kept: Any = None) -> None:
+        super().__init__()
+        self._results, self._works = results, works
+        self._kept = kept  # The worker would wait for the collective before it freed these.
+
+    @classmethod
+    def of(cls, session: Session, number: int, results: list[Tensor], kept: Any) -> "Queued":
+        joining = _Joining(session, number)
+        if number and internals.backward_pass() != -1:
+            # DDP and FSDP never call `wait`, and all ranks must know of a failure before a step.
+            internals.after_backward(joining.wait)
+        return cls(results, [joining], kept)
+
+    def wait(self, timeout: Any = None) -> bool:
+        for work in self._works:
+            work.wait()
+        self._kept = None
+        return True
+
+    is_completed = is_success = synchronize = block_current_stream = wait  # type: ignore[assignment]
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+    def get_future(self) -> Any:
+        """It is complete, since an op on the results waits for them on the worker."""
+        future: Any = torch.futures.Future()
+        future.set_result(self._results)
+        return future
