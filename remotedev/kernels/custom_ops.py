@@ -102,8 +102,8 @@ def route(definition: Any) -> None:
     """For a `torch.library.custom_op`, whose one Python body may be meant for every device."""
     name, module, _ = internals.custom_op_facts(definition)
     modules = _modules[name] = [module] if module and module != "__main__" else []
-    if OpName.of(name).namespace == "streams":
-        return  # Dynamo's own, which look up this process's streams and events by number.
+    if OpName.of(name).namespace in ("streams", "_c10d_functional"):
+        return  # Torch's own, which look up this process's streams, events and collectives.
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         has_generic_body = internals.custom_op_facts(definition)[2]

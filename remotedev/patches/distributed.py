@@ -1,9 +1,8 @@
 """What `torch.distributed` needs replaced. Our backend is also what "nccl" means in CUDA mode."""
 
-import contextlib
+import hashlib
 import inspect
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ import torch
 from .. import internals
 from ..distributed.backend import NAME
 from ..native.base import TYPE
-from ..tensors import targets
 from .patch import around
 
+_GPU_STATE_BYTES = 16
+_TWISTER_START, _TWISTER_WORDS = 24, 624  # In a CPU generator's state. A seed has too few bits.
 _untimed: weakref.WeakSet[Any] = weakref.WeakSet()  # The loggers of DDP on remote devices.
 
 
@@ -58,32 +58,21 @@ def log_times(original: Any, logger: Any) -> None:
         original(logger)
 
 
-@contextlib.contextmanager
-def _own_stream(spec: Any, generator: Any) -> Iterator[None]:
-    """Every rank draws the same seed, and each shard adds its position."""
-    module, mesh = getattr(torch, TYPE.name), spec.mesh
-    shared = torch.Generator().set_state(
-        generator.get_state() if generator else module.get_rng_state()
-    )
-    seed, position = int(torch.randint(1 << 62, (), generator=shared, device="cpu")), 0
-    for placement, place, size in zip(
-        spec.placements, mesh.get_coordinate(), mesh.shape, strict=True
-    ):
-        if not (placement.is_replicate() or placement.is_partial()):
-            position = position * size + place
-    earlier = module.get_rng_state() if generator else shared.get_state()
-    module.set_rng_state(torch.Generator().manual_seed(seed + position).get_state())
-    try:
-        yield
-    finally:
-        module.set_rng_state(earlier)
-        if generator:
-            generator.set_state(shared.get_state())
+def random_offset(original: Any) -> property:
+    """DTensor gives each shard an offset. For a CPU, each offset names a state of its own."""
 
+    def get(self: Any) -> Any:
+        is_gpus = len(self.state) == _GPU_STATE_BYTES
+        return original.fget(self if is_gpus else type(self)(self.state[:_GPU_STATE_BYTES] * 0))
 
-@around
-def random_region(original: Any, tracker: Any, spec: Any, generator: Any = None) -> Any:
-    is_cpu = spec.mesh.device_type == TYPE.name and targets.resolve(None).device.type == "cpu"
-    if is_cpu and tracker.distribute_region_enabled:
-        return _own_stream(spec, generator)
-    return original(tracker, spec, generator)
+    def put(self: Any, offset: Any) -> None:
+        if len(self.state) == _GPU_STATE_BYTES:
+            return original.fset(self, offset)  # type: ignore[no-any-return]
+        origin = vars(self).setdefault("origin", bytes(self.state.tolist()))
+        drawn = hashlib.shake_256(origin + b"%d" % int(offset)).digest(4 * _TWISTER_WORDS)
+        words = torch.frombuffer(bytearray(drawn), dtype=torch.uint32).long().view(torch.uint8)
+        seed = int.from_bytes(origin[:8], "little")
+        self.state.copy_(torch.Generator("cpu").manual_seed(seed).get_state())
+        self.state[_TWISTER_START : _TWISTER_START + len(words)] = words
+
+    return property(get, put)

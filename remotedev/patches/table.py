@@ -455,8 +455,8 @@ PATCHES = [
         distributed.log_times,
     ),
     Patch(
-        "torch.distributed.tensor._random:OffsetBasedRNGTracker._distribute_region",
+        "torch.distributed.tensor._random:_PhiloxState.offset",
         "it moves a GPU generator's offset, and a CPU worker's has none",
-        distributed.random_region,
+        distributed.random_offset,
     ),
 ]

@@ -13,12 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as funcol
 from torch.nn.parallel import DistributedDataParallel
 
 import remotedev
 from remotedev import RemoteDevice
 
 from ..support import assert_same, bad_lookup, counting
+from . import sharding
 
 
 def value_of(rank, *shape):
@@ -57,6 +59,17 @@ def collectives(dev, rank, size):
     dist.scatter(x := mine.new_empty(2), list(mine) if rank == 0 else None, 0)
     assert_same(x, everyone[0, rank])
 
+    dist.all_reduce(x := mine.clone(), dist._make_nccl_premul_sum(0.5))
+    assert_same(x, everyone.sum(0) / 2)
+    dist.reduce_scatter(x := mine.new_empty(rank, 2), [mine[:each] for each in ranks])
+    assert_same([x, mine], [everyone.sum(0)[:rank], everyone[rank]])
+    with dist._coalescing_manager(device=mine.device, async_ops=True) as batch:
+        for x in (parts := [mine.clone(), mine[0].long()]):
+            dist.all_reduce(x)
+    batch.wait()
+    assert_same(parts, [everyone.sum(0), everyone.sum(0)[0].long()])
+    assert_same(funcol.all_reduce(mine, "sum", dist.group.WORLD) + 0, everyone.sum(0))
+
     after, before = (rank + 1) % size, (rank - 1) % size
     first, second = torch.empty_like(mine), torch.empty_like(mine)
     works = [dist.irecv(first, before), dist.irecv(second, before)]
@@ -81,6 +94,40 @@ def collectives(dev, rank, size):
         assert big[-1].item() == size
     assert grown["round_trips"] == 1
     assert grown["bytes_sent"] + grown["bytes_received"] < 5000
+
+
+def overlap(dev, rank, size):
+    """Rank 1 starts its part only once rank 0 has done later work."""
+    store = dist.distributed_c10d._get_default_store()
+    x, other = torch.ones(4, device=dev), torch.ones(4, device=dev)
+    parts = [torch.empty_like(x) for _ in range(size)]
+    if rank == 1:
+        store.wait(["went on"])
+    works = dist.all_reduce(x, async_op=True), dist.all_gather(parts, other * rank, async_op=True)
+    assert other.add_(1).sum().item() == 8
+    store.set("went on", "")
+    assert works[0].get_future().value()[0].tolist() == [size] * 4  # A use waits by itself.
+    works[1].wait()
+    assert [part[0].item() for part in parts] == list(range(size))
+
+    with pytest.raises(IndexError):
+        failed = bad_lookup(dev) if rank == 1 else None  # noqa: F841
+        works = [dist.all_reduce(each, async_op=True) for each in (x, other)]
+        works[0].wait()
+        parts[0].add_(1)
+        dev.synchronize()
+    works[1].wait()  # It was raised once for both.
+    assert [x[0].item(), other[0].item(), parts[0][0].item()] == [size, 2, 0]
+
+
+def on_gloo(dev, rank, size):
+    group = dist.new_group(backend="gloo")
+    with counting(dev) as grown:
+        dist.all_reduce(x := torch.ones(2), group=group)
+        dist.monitored_barrier(group)
+    assert (x.tolist(), grown["messages"], dist.get_backend(group)) == ([size] * 2, 0, "gloo")
+    dist.all_reduce(x := x.to(dev), group=group)
+    assert x.tolist() == [size * size] * 2
 
 
 class Net(nn.Module):
@@ -117,22 +164,6 @@ def training(dev, rank, size):
     fit(local, data)
     assert ours.unused.weight.grad is None
     assert_same(dict(ours.state_dict()), dict(local.state_dict()), rtol=1e-3, atol=1e-4)
-
-
-def sharding(dev, rank, size):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    torch.manual_seed(0)
-    local, data = (
-        nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)),
-        torch.randn(3, 2, 4 * size, 4),
-    )
-    model = fully_shard(copy.deepcopy(local).to(dev), mesh=init_device_mesh(dev.type, (size,)))
-    fit(model, data[:, :, rank::size].to(dev))
-    fit(local, data)
-    whole = {name: value.full_tensor() for name, value in model.state_dict().items()}
-    assert_same(whole, dict(local.state_dict()), rtol=1e-3, atol=1e-4)
 
 
 def failures(dev, rank, size):
@@ -224,5 +255,5 @@ if __name__ == "__main__":
     device = RemoteDevice(spec)
     dist.init_process_group("remote", f"file://{store}", rank=rank, world_size=size)
     for name in names:
-        globals()[name](device, rank, size)
+        (globals().get(name) or getattr(sharding, name))(device, rank, size)
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """The "remote" backend: a process for each rank, and real workers."""
 
 import contextlib
+import re
 import sys
 
 import psutil
@@ -10,6 +11,7 @@ import torch
 from .. import servers
 from ..cuda_mode.test_as_cuda import RUN, script_at
 from ..support import ROOT, free_port, require, run_command, running
+from . import sharding
 
 
 @contextlib.contextmanager
@@ -28,20 +30,21 @@ def started(folder, specs, *names, prefix=(), environments=None, as_cuda=False):
 def outputs_of(ranks):
     results = [rank.communicate(timeout=200) for rank in ranks]
     assert not any(rank.returncode for rank in ranks), "\n".join(errors for _, errors in results)
+    assert not any(re.search("Time stats|unwaited", errors) for _, errors in results), results
     return [output.strip() for output, _ in results]
 
 
 @pytest.mark.slow
 def test_collectives_training_and_failures(tmp_path):
-    names = "collectives", "training", "failures", "ports", "death"
+    names = "collectives", "training", "overlap", "on_gloo", "failures", "ports", "death"
     with started(tmp_path, ["a", "b", "c"], *names) as ranks:
         assert outputs_of(ranks) == ["127.0.0.1"] * 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("as_cuda", [False, True])
-def test_fsdp2(tmp_path, as_cuda):
-    with started(tmp_path, ["a", "b"], "sharding", as_cuda=as_cuda) as ranks:
+def test_models_that_are_split_between_ranks(tmp_path, as_cuda):
+    with started(tmp_path, ["a", "b"], *sharding.CASES, as_cuda=as_cuda) as ranks:
         assert outputs_of(ranks) == ["", ""]
 
 

@@ -1,0 +1,165 @@
+"""Cases for `ranks.py` in which each rank holds a part of a model. They import what they need."""
+
+import shutil
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from ..support import assert_same, bad_lookup
+
+CASES = (
+    "fsdp2 fsdp2_memory fsdp2_failure fsdp1 random_shards tensor_parallel pipeline hooks checkpoints"
+).split()
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+
+
+def network(width=8):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 4))
+
+
+def batches():
+    return torch.randn(3, 8, 4, generator=torch.Generator().manual_seed(1))
+
+
+def fit(model, data):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for x in data:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def trained():
+    return dict(fit(network(), batches()).state_dict())
+
+
+def whole(model):
+    state = model.state_dict().items()
+    return {name: x.full_tensor() if hasattr(x, "full_tensor") else x for name, x in state}
+
+
+def sharded(model, dev):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(dev.type, (dist.get_world_size(),))
+    for layer in model:
+        if isinstance(layer, nn.Linear):
+            fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def fsdp2(dev, rank, size):
+    model = fit(sharded(network().to(dev), dev), batches()[:, rank::size].to(dev))
+    assert_same(whole(model), trained(), **CLOSE)
+
+
+def fsdp2_memory(dev, rank, size):
+    module = torch.get_device_module(dev.type)
+    before, model = module.memory_allocated(), sharded(network(512), dev)
+    model(torch.ones(1, 4, device=dev)).sum().backward()
+    model.zero_grad()
+    assert module.memory_allocated() - before < 1.1 * 512 * 512 * 4 / size
+
+
+def fsdp2_failure(dev, rank, size):
+    """A step that fails on one rank is skipped on all, and training goes on as if it never was."""
+    model, data = sharded(network(), dev), batches()[:, rank::size].to(dev)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(IndexError):
+        model(bad_lookup(dev) if rank == 1 else data[0]).sum().backward()
+        optimizer.step()
+        dev.synchronize()
+    assert_same(whole(fit(model, data)), trained(), **CLOSE)
+
+
+def fsdp1(dev, rank, size):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    policy = ModuleWrapPolicy([nn.Linear])
+    model = FullyShardedDataParallel(network(), auto_wrap_policy=policy, device_id=torch.device(dev))
+    assert_same(whole(fit(model, batches()[:, rank::size].to(dev))), trained(), **CLOSE)
+
+
+def random_shards(dev, rank, size):
+    from torch.distributed.tensor import Replicate, Shard, randn
+
+    mesh = init_device_mesh(dev.type, (size,))
+
+    def draw(placement):
+        own = randn(size, 1000, device_mesh=mesh, placements=[placement]).to_local()
+        dist.all_gather(parts := [torch.empty_like(own) for _ in range(size)], own)
+        return torch.stack(parts).cpu()
+
+    torch.manual_seed(0)
+    first, second, same = draw(Shard(0)), draw(Shard(0)), draw(Replicate())
+    rows = torch.cat([first, second]).flatten(1)
+    assert (rows.cov() - torch.eye(len(rows))).abs().max() < 0.2
+    assert torch.equal(same[0], same[1])
+    torch.manual_seed(0)
+    assert torch.equal(draw(Shard(0)), first)
+
+    with torch.device("meta"):
+        model = network()
+    sharded(model, dev).to_empty(device=dev)[2].reset_parameters()
+    assert model[2].weight.full_tensor().cpu().unique().numel() == 64
+
+
+def tensor_parallel(dev, rank, size):
+    from torch.distributed.tensor import parallel
+
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    plan["3"] = parallel.ColwiseParallel(output_layouts=dist.tensor.Replicate())
+    mesh = init_device_mesh(dev.type, (size,))
+    model = parallel.parallelize_module(network().to(dev), mesh, plan)
+    assert_same(whole(fit(model, batches().to(dev))), trained(), **CLOSE)
+
+
+def pipeline(dev, rank, size):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    part = network()[2 * rank : 2 * rank + 2].to(dev)
+    stage = PipelineStage(part, rank, size, torch.device(dev))
+    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    optimizer = torch.optim.SGD(part.parameters(), 0.1, momentum=0.9)
+    for x in batches().to(dev):
+        optimizer.zero_grad()
+        schedule.step(target=torch.zeros_like(x)) if rank else schedule.step(x)
+        optimizer.step()
+    assert_same(whole(part), {name: trained()[name] for name in part.state_dict()}, **CLOSE)
+
+
+def hooks(dev, rank, size):
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    for hook, atol in (default_hooks.allreduce_hook, 1e-4), (default_hooks.fp16_compress_hook, 1e-3):
+        model = nn.parallel.DistributedDataParallel(network().to(dev), gradient_as_bucket_view=True)
+        model.register_comm_hook(None, hook)
+        fit(model, batches()[:, rank::size].to(dev))
+        assert_same(whole(model.module), trained(), rtol=1e-3, atol=atol)
+
+
+def checkpoints(dev, rank, size):
+    import torch.distributed.checkpoint as dcp
+
+    backend = "cpu:gloo,cuda:nccl" if dev.type == "cuda" else "cpu:gloo,remote:remote"
+    group, model = dist.new_group(backend=backend), sharded(network(), dev)
+    dist.broadcast_object_list(folder := [tempfile.mkdtemp() if rank == 0 else None])
+    saving = dcp.async_save(model.state_dict(), checkpoint_id=folder[0], process_group=group)
+    fit(model, batches()[:, rank::size].to(dev))
+    saving.result()
+    expected = dict(network().state_dict())
+    dcp.load(model.state_dict(), checkpoint_id=folder[0])
+    assert_same(whole(model), expected)
+    alone = {name: torch.zeros_like(x, device=dev) for name, x in expected.items()}
+    dcp.load(alone, checkpoint_id=folder[0], no_dist=True)  # On another number of ranks.
+    assert_same(alone, expected)
+    dist.barrier()
+    if rank == 0:
+        shutil.rmtree(folder[0])
