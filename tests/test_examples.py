@@ -57,8 +57,9 @@ def test_data_parallel_on_any_number_of_workers(workers):
 
 
 @pytest.mark.slow
-def test_ddp():
-    assert MATCHES in run_command(example("ddp")).stdout
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_with_a_process_for_each_rank(name):
+    assert MATCHES in run_command(example(name)).stdout
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import remotedev
 
@@ -28,25 +29,30 @@ def collectives(device, rank):
     dist.all_to_all_single(swapped, own)  # Remotedev's is sends and receives, and torch's one call.
     with recording(device) as more:
         dist.recv(received := torch.empty_like(own), 0) if rank else dist.send(received := own, 1)
-        values = [x.tolist() for x in (shared, gathered, swapped, received)]
-        dist.send(own, 0) if rank else dist.recv(own, 1)
-        own.cpu()
-    return {"calls": calls_in(lines), "pairs": calls_in(more, "ncclSend", "ncclRecv"), "values": values}
+        dist.send(own, 0) if rank else dist.recv(torch.empty_like(own), 1)
+        dist.barrier()
+    values = [x.tolist() for x in (shared, gathered, swapped, received)]
+    return {
+        "calls": calls_in(lines),
+        "pairs": calls_in(more, "ncclSend", "ncclRecv"),
+        "values": values,
+    }
 
 
 def calls_in(lines, *names):
-    return [line for line in lines if line.startswith(tuple(f"collective {n}" for n in names or [""]))]
+    return [
+        line for line in lines if line.startswith(tuple(f"collective {n}" for n in names or [""]))
+    ]
 
 
-def sharded_step(device, _):
+def sharded_step(device):
     from torch.distributed.fsdp import fully_shard
-    from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4}
     with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=1024, num_hidden_layers=3, **sizes))
+        blocks = [nn.TransformerEncoderLayer(512, 4, 1024, batch_first=True) for _ in range(3)]
+        model = nn.Sequential(nn.Embedding(1024, 512), *blocks, nn.Linear(512, 1024))
     mesh = dist.init_device_mesh(torch.device(device).type, (2,))
-    for part in *model.model.layers, model:
+    for part in *blocks, model:
         fully_shard(part, mesh=mesh)
     optimizer = torch.optim.AdamW(model.to_empty(device=device).parameters())
     tokens = torch.zeros(2, 64, dtype=torch.int64, device=device)
@@ -54,7 +60,7 @@ def sharded_step(device, _):
     for _ in range(2):
         module.reset_peak_memory_stats()
         with recording(device) as lines:
-            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            model(tokens).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
     return {"step": calls_in(lines), "peak": module.max_memory_allocated()}
@@ -63,7 +69,7 @@ def sharded_step(device, _):
 def everything(device, backend, rank, store):
     torch.get_device_module(device).set_device(device)
     dist.init_process_group(backend, store=dist.FileStore(store, 2), rank=rank, world_size=2)
-    found = sharded_step(device, rank) | collectives(device, rank)
+    found = sharded_step(device) | collectives(device, rank)
     last = torch.ones(4, device=device)
     with recording(device) as lines:
         there(device, "null:set_kernel_seconds", 0.5)

@@ -58,7 +58,9 @@ def test_a_shared_gpu_uses_gloo_and_a_death_while_nccl_starts_is_raised(gpu):
         step(gpu, same)
     assert not count(lines, "collective")
 
-    other.run(lambda: setattr(torch.distributed.ProcessGroupNCCL, "broadcast", lambda *_: os._exit(1)))
+    other.run(
+        lambda: setattr(torch.distributed.ProcessGroupNCCL, "broadcast", lambda *_: os._exit(1))
+    )
     with pytest.raises(remotedev.WorkerLost):
         step(gpu, other)
     with suppress(remotedev.WorkerLost):  # The step may have heard it from the dead one first.

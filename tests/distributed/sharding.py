@@ -19,7 +19,9 @@ CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 def network(width=8):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 4))
+    return nn.Sequential(
+        nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 4)
+    )
 
 
 def batches():
@@ -83,7 +85,9 @@ def fsdp1(dev, rank, size):
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
     policy = ModuleWrapPolicy([nn.Linear])
-    model = FullyShardedDataParallel(network(), auto_wrap_policy=policy, device_id=torch.device(dev))
+    model = FullyShardedDataParallel(
+        network(), auto_wrap_policy=policy, device_id=torch.device(dev)
+    )
     assert_same(whole(fit(model, batches()[:, rank::size].to(dev))), trained(), **CLOSE)
 
 
@@ -138,7 +142,10 @@ def pipeline(dev, rank, size):
 def hooks(dev, rank, size):
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-    for hook, atol in (default_hooks.allreduce_hook, 1e-4), (default_hooks.fp16_compress_hook, 1e-3):
+    for hook, atol in (
+        (default_hooks.allreduce_hook, 1e-4),
+        (default_hooks.fp16_compress_hook, 1e-3),
+    ):
         model = nn.parallel.DistributedDataParallel(network().to(dev), gradient_as_bucket_view=True)
         model.register_comm_hook(None, hook)
         fit(model, batches()[:, rank::size].to(dev))

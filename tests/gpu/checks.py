@@ -4,11 +4,14 @@ Each runs natively and in both device modes, so it must do the same on all three
 the CPU, and keep its results small enough to pickle.
 """
 
+import os
 import statistics
+import sys
 import time
 from functools import partial
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -216,6 +219,68 @@ def triton_kernels(side, case):
     return {
         "values": (torch.compile(program, fullgraph=True) if case == "compiled" else program)(x)
     }
+
+
+def shrunk_storage(side):
+    x = torch.arange(1 << 20).float().to(side.device)
+    view, kept, storage = x[5:9], x.cpu().clone(), x.untyped_storage()
+    held = side.module.memory_allocated if side.hardware == "cuda" else storage.nbytes
+    before = held()
+    storage.resize_(0)
+    assert before - held() >= kept.nbytes
+    storage.resize_(kept.nbytes)
+    x.copy_(kept)
+    return {"view": view}
+
+
+def collectives(side):
+    """Each follows other work, and has more behind it, so a missing wait of a stream shows."""
+    x, found = torch.randn(1024, 1024).to(side.device), {}
+    total, gathered, part = x @ x, torch.empty_like(x), torch.empty_like(x)
+    works = [
+        dist.all_reduce(total, async_op=True),
+        dist.all_gather_into_tensor(gathered, x @ x.T, async_op=True),
+        dist.reduce_scatter_tensor(part, x.T @ x, async_op=True),
+    ]
+    found["beside them"] = x @ x
+    for work in works:
+        work.wait()
+    return found | {"results": [total + 1, gathered + 1, part + 1]}
+
+
+def parallel_training(side, wrap):
+    trainer = Trainer(side, *mlp())
+    trainer.forward = wrap(trainer.model)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1)
+    return {"losses": [trainer.step() for _ in range(STEPS)]}
+
+
+def fully_sharded(model):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(
+        model, mesh=dist.init_device_mesh(next(model.parameters()).device.type, (1,))
+    )
+
+
+ONE_RANK = {
+    "storage": shrunk_storage,
+    "collectives": collectives,
+    "ddp": partial(parallel_training, wrap=torch.nn.parallel.DistributedDataParallel),
+    "fsdp2": partial(parallel_training, wrap=fully_sharded),
+}
+
+
+@check(cases=ONE_RANK, tolerance=FLOAT32_TRAINING)
+def distributed(side, case):
+    """A group of one rank, which on a GPU is NCCL's."""
+    backend = {"cpu": "gloo", "cuda": "nccl", "remote": "remote"}[side.type]
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return ONE_RANK[case](side)
+    finally:
+        dist.destroy_process_group()
 
 
 @check(cases=partial(operators.names, dtype=torch.float32), needs=["numpy"])

@@ -10,7 +10,7 @@ QUICK = [
     *("copies", "common_operators", "training", "seeds", "out_of_memory", "graphs", "tf32"),
     *("amp_training:mlp float16|transformer bfloat16", "compiling:remote", "step_times:mlp"),
     "samples:^(add|i0|empty|native_batch_norm|nn.functional.dropout)$",
-    "triton_kernels:launches",
+    *("triton_kernels:launches", "distributed:storage|collectives|ddp"),
     *("samples_under_autocast:^mm$", "strided_samples:^sum$"),
 ]
 
