@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from .. import internals
 from ..errors import RemoteError
 from ..native.base import TYPE
 from ..native.choice import is_compiled
@@ -25,7 +24,7 @@ from ..tensors.targets import Target
 from . import forming
 from .rank import Rank
 from .rendezvous import Rendezvous
-from .works import Queued
+from .works import Joining, Queued
 
 _groups: weakref.WeakSet["RemoteGroup"] = weakref.WeakSet()
 _REDUCTIONS = "SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"
@@ -41,10 +40,7 @@ def _reduction(options: Any, source: Tensor) -> tuple[str, Tensor]:
     return "SUM", (source.detach() * factor).to(source.dtype)
 
 
-def _is_asynchronous(options: Any, device: torch.device) -> bool:
-    """As with CUDA, a call on a side stream does not hold up the default one."""
-    if getattr(options, "asyncOp", True):
-        return True
+def _is_on_side_stream(device: torch.device) -> bool:
     return is_compiled() and torch.accelerator.current_stream(device.index).stream_id != 0
 
 
@@ -78,7 +74,8 @@ class _Receiving(dist.Work):
 
     def __init__(self, group: "RemoteGroup", tensor: Tensor, peer: int, tag: int) -> None:
         super().__init__()
-        self._group, self.tensor, self.lane = group, tensor, {"peer": peer, "tag": tag}
+        self._group, self.tensor = group, tensor
+        self.lane: dict[str, Any] = {"peer": peer, "tag": tag}
 
     def wait(self, timeout: Any = None) -> bool:
         posted = self._group.posted
@@ -162,17 +159,25 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
         else:
             into = result if result.device == device else torch.empty_like(result, device=device)
         is_there = all(x.device == device for x in (*parts, result) if x is not None)
-        overlaps = is_there and name not in ("send", "recv") and _is_asynchronous(opts, device)
+        is_asynchronous = getattr(opts, "asyncOp", True)
+        may_overlap = is_there and name not in ("send", "recv")
+        overlaps = may_overlap and (is_asynchronous or _is_on_side_stream(device))
         # The program may use such a result after it has raised the error that left it unwritten.
         is_fresh = overlaps and name in ("all_gather", "reduce_scatter")
-        options = {"overlaps": overlaps, "is_fresh": is_fresh, "parts": parts if is_there else ()}
+        options: Any = {
+            "overlaps": overlaps,
+            "is_fresh": is_fresh,
+            "parts": parts if is_there else (),
+        }
         number = member.run(name, there, into, **options, **details)
         if result is not None and result.device != device:
             result.detach().copy_(into)
         if parts and not is_there:
             _spread(result, parts)
         results = list(parts) or [source if result is None else result]
-        return Queued.of(member.target.session, number, results, [there, into])
+        joining = Joining(member.target.session, number)
+        # Torch waits at once for any other call. As with CUDA, that holds up only the side stream.
+        return Queued(results, [joining] * is_asynchronous, [there, into])
 
     # What torch calls
 
@@ -200,8 +205,8 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     @_collective
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
         root = opts.rootRank
-        ends = (tensors[0], None) if root == self.rank() else (None, tensors[0])
-        return self.run("broadcast", *ends, opts, root=root)
+        source, result = (tensors[0], None) if root == self.rank() else (None, tensors[0])
+        return self.run("broadcast", source, result, opts, root=root)
 
     def _require_shares(self, name: str, whole: Tensor, share: Tensor) -> None:
         if (whole.numel(), whole.dtype) != (share.numel() * self.size(), share.dtype):
@@ -342,7 +347,8 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         """With an index, so that torch does not look for NCCL's backend object."""
         index = self._member.target.index if self._member else 0
-        return [torch.device("cpu")] * (self.host is not None) + [torch.device(TYPE.name, index)]
+        own = [torch.device(TYPE.name, index)] if targets.count() else []
+        return [torch.device("cpu")] * (self.host is not None) + own
 
     def getBackendName(self) -> str:
         return "remote"

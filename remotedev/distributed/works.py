@@ -11,9 +11,14 @@ from ..session.session import Session
 from ..wire.messages import AwaitCollectives
 
 
-class _Joining:
+class Joining:
+    """For one collective. With the number 0, the worker has waited already."""
+
     def __init__(self, session: Session, number: int) -> None:
         self._session, self._number = session, number
+        if number and internals.backward_pass() != -1:
+            # DDP and FSDP never call `wait`, and all ranks must know of a failure before a step.
+            internals.after_backward(self.wait)
 
     def wait(self) -> None:
         if number := self._number:
@@ -26,14 +31,6 @@ class Queued(dist.Work):
         super().__init__()
         self._results, self._works = results, works
         self._kept = kept  # The worker would wait for the collective before it freed these.
-
-    @classmethod
-    def of(cls, session: Session, number: int, results: list[Tensor], kept: Any) -> "Queued":
-        joining = _Joining(session, number)
-        if number and internals.backward_pass() != -1:
-            # DDP and FSDP never call `wait`, and all ranks must know of a failure before a step.
-            internals.after_backward(joining.wait)
-        return cls(results, [joining], kept)
 
     def wait(self, timeout: Any = None) -> bool:
         for work in self._works:

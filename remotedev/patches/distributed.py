@@ -41,8 +41,8 @@ def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 @around
 def object_device(original: Any, group: Any = None) -> Any:
-    ours = (group or torch.distributed.group.WORLD).name() == NAME
-    return "cpu" if ours else original(group)
+    chosen = group or torch.distributed.group.WORLD
+    return "cpu" if chosen and chosen.name() == NAME else original(group)
 
 
 @around

@@ -220,8 +220,10 @@ class Executor:
         effects = Effects([], [handle], [], [], torch.device("cpu"))
         self._flights.join_for(effects)
         window = failures.windows.get(failures.thread)
-        if not command.new and failures.failed.pop(handle, None) and window:
-            window.older.discard(handle)
+        if not command.new and handle in failures.failed:  # There is no value to lose.
+            del failures.failed[handle]
+            if window:
+                window.older.discard(handle)
         if window and handle in window.older and command.old > command.new:
             return
         was_empty = not store.nbytes(handle)

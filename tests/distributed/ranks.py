@@ -104,9 +104,12 @@ def overlap(dev, rank, size):
     if rank == 1:
         store.wait(["went on"])
     works = dist.all_reduce(x, async_op=True), dist.all_gather(parts, other * rank, async_op=True)
+    with torch.Stream(dev):  # As FSDP prefetches.
+        dist.broadcast(aside := torch.full((1,), rank, device=dev), 1)
     assert other.add_(1).sum().item() == 8
     store.set("went on", "")
     assert works[0].get_future().value()[0].tolist() == [size] * 4  # A use waits by itself.
+    assert aside.item() == 1
     works[1].wait()
     assert [part[0].item() for part in parts] == list(range(size))
 
@@ -119,9 +122,17 @@ def overlap(dev, rank, size):
     works[1].wait()  # It was raised once for both.
     assert [x[0].item(), other[0].item(), parts[0][0].item()] == [size, 2, 0]
 
+    # After a refusal that is not yet raised, calls that happen to match are refused too.
+    first = dist.all_reduce(torch.ones(1 + rank, device=dev), async_op=True)
+    with pytest.raises(RuntimeError, match="different collectives"):
+        dist.all_reduce(x)
+        first.wait()
+        dev.synchronize()
+    assert x[0].item() == size
+
 
 def on_gloo(dev, rank, size):
-    group = dist.new_group(backend="gloo")
+    group = sharding.group_with_gloo("gloo")
     with counting(dev) as grown:
         dist.all_reduce(x := torch.ones(2), group=group)
         dist.monitored_barrier(group)

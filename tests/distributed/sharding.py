@@ -1,7 +1,10 @@
 """Cases for `ranks.py` in which each rank holds a part of a model. They import what they need."""
 
+import os
 import shutil
+import sys
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +14,14 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ..support import assert_same, bad_lookup
 
-CASES = (
-    "fsdp2 fsdp2_memory fsdp2_failure fsdp1 random_shards tensor_parallel pipeline hooks checkpoints"
-).split()
+CASES = "fsdp2", "fsdp2_memory", "fsdp2_failure", "fsdp1", "random_shards", "tensor_parallel"
+CASES += "pipeline", "hooks", "checkpoints"
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+
+
+def group_with_gloo(backend):
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0"):
+        return dist.new_group(backend=backend)
 
 
 def network(width=8):
@@ -156,7 +163,7 @@ def checkpoints(dev, rank, size):
     import torch.distributed.checkpoint as dcp
 
     backend = "cpu:gloo,cuda:nccl" if dev.type == "cuda" else "cpu:gloo,remote:remote"
-    group, model = dist.new_group(backend=backend), sharded(network(), dev)
+    group, model = group_with_gloo(backend), sharded(network(), dev)
     dist.broadcast_object_list(folder := [tempfile.mkdtemp() if rank == 0 else None])
     saving = dcp.async_save(model.state_dict(), checkpoint_id=folder[0], process_group=group)
     fit(model, batches()[:, rank::size].to(dev))

@@ -2,11 +2,15 @@
 
 import contextlib
 import re
+import socket
 import sys
 
 import psutil
 import pytest
 import torch
+
+from remotedev.tensors import targets
+from remotedev.wire.messages import OpenGroup
 
 from .. import servers
 from ..cuda_mode.test_as_cuda import RUN, script_at
@@ -46,6 +50,16 @@ def test_collectives_training_and_failures(tmp_path):
 def test_models_that_are_split_between_ranks(tmp_path, as_cuda):
     with started(tmp_path, ["a", "b"], *sharding.CASES, as_cuda=as_cuda) as ranks:
         assert outputs_of(ranks) == ["", ""]
+
+
+def test_a_forming_group_tells_a_caller_nothing_without_its_secret(dev):
+    session = targets.resolve(dev).session
+    endpoint = session.answer(ticket := session.request(OpenGroup(True, 30.0)))
+    for password, answer in ("guess", ""), (endpoint["password"], endpoint["token"]):
+        with socket.create_connection(("127.0.0.1", endpoint["port"])) as line:
+            line.sendall(password.encode())
+            assert line.recv(64).decode() == answer
+    del ticket  # The group closes with it.
 
 
 @pytest.mark.gpu

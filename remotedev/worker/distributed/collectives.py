@@ -16,7 +16,7 @@ from ..failures import Effects, Failures
 from ..runner import covers
 from ..store import Store
 from .flights import Fail, Flight, Flights
-from .member import Member, as_bytes
+from .member import Member, Refused, as_bytes, submit
 from .pairs import Outbox, receive
 
 
@@ -44,11 +44,11 @@ class Collectives:
         if command.name in ("send", "recv", "leave"):
             flight.run(partial(self._between_two, member, command, tensors, error))
         else:
-            job = partial(_exchange, member, command, tensors, error)
+            job = partial(_exchange, member, command, tensors, error, self._flights.earlier())
             if not (command.number or self._flights.flying):
                 flight.run(job)
             elif member.nccl:
-                flight.outcome = self._nccl_lane.submit(job)
+                flight.outcome = submit(self._nccl_lane, job)
             else:
                 flight.outcome = member.aside("collectives", job)
         self._flights.add(flight, is_asynchronous=bool(command.number) and not error)
@@ -66,7 +66,8 @@ class Collectives:
 
     def _effects(self, command: Collective) -> Effects:
         reads = [command.source[0] & HANDLE_MASK] if command.source else []
-        writes, replaces = [], []
+        writes: list[int] = []
+        replaces: list[int] = []
         for address, meta in filter(None, (command.result, *command.parts)):
             writes.append(handle := address & HANDLE_MASK)
             (replaces if covers(self._store, handle, meta) else reads).append(handle)
@@ -86,7 +87,8 @@ class _Tensors:
         def ready(tensor: Tensor) -> Tensor:
             return tensor.resolve_conj().resolve_neg().to(device).contiguous()
 
-        self.source: Any = command.source and ready(store.values(*command.source))
+        source: Any = command.source and ready(store.values(*command.source))
+        self.source: Any = source
         self._home: Any = None
         self.result: Any = None
         if command.result:
@@ -96,9 +98,9 @@ class _Tensors:
         if command.name in ("all_reduce", "reduce"):
             # They work in place, and Gloo's reduce uses the other ranks' tensors as scratch space.
             is_spared = command.result == command.source or (member.nccl and not command.result)
-            self.result = self.source = self.source if is_spared else self.source.clone()
-        elif command.name == "reduce_scatter" and not member.nccl:
-            self.source = self.source.clone()
+            self.result = self.source = source if is_spared else source.clone()
+        elif command.name == "send" or (command.name == "reduce_scatter" and not member.nccl):
+            self.source = source.clone()
         self.ready = member.nccl and member.nccl.mark()
 
     def deliver(self, end: Any) -> None:
@@ -113,7 +115,12 @@ class _Tensors:
                 part.copy_(piece.view(part.shape))
 
 
-def _exchange(member: Member, command: Collective, tensors: Any, error: ErrorReport | None) -> Any:
+def _exchange(
+    member: Member, command: Collective, tensors: Any, error: ErrorReport | None, earlier: list[Any]
+) -> Any:
+    # A refusal that is still to be raised counts, or this call could meet another step's.
+    problems = (outcome.exception() for outcome in earlier if outcome.done())
+    error = error or next((each.error for each in problems if isinstance(each, Refused)), None)
     member.vote(error, _description(command))
     if command.name == "all_to_all":
         _check_splits(member, **command.details)

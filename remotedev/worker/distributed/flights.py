@@ -51,6 +51,10 @@ class Flights:
         if not is_asynchronous:
             self._join([flight])
 
+    def earlier(self) -> list["Future[Any]"]:
+        """The outcomes that this thread has yet to learn."""
+        return [each.outcome for each in self.flying if each.thread == self._failures.thread]
+
     def join(self, numbers: list[int]) -> None:
         self._join(each for each in self.flying if each.command.number in numbers)
 
@@ -74,7 +78,8 @@ class Flights:
                 each.effects.writes[:] = [other for other in each.effects.writes if other != handle]
 
     def _join(self, flights: Iterable[Flight]) -> None:
-        if not all([self._land(flight) for flight in list(flights)]):
+        landed = [self._land(flight) for flight in list(flights)]
+        if not all(landed):
             self.join_all()  # The same error may have stopped them, and should be raised once.
 
     def _land(self, flight: Flight) -> bool:

@@ -53,12 +53,18 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
+def submit(lane: concurrent.futures.Executor, job: Callable[[], Any]) -> Any:
+    """The job's tensors are let go before its future is done, so their memory is free by then."""
+    held = [job]
+    return lane.submit(lambda: held.pop()())
+
+
 def describe(name: str, device: str) -> dict[str, Any]:
     if not torch.distributed.is_available():
         raise RuntimeError("the worker's torch was built without torch.distributed")
     gpu = None  # What tells it from every other, if NCCL can use it.
     if device.startswith("cuda") and torch.distributed.is_nccl_available():
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         gpu = f"{properties.uuid} {properties.pci_bus_id} {os.environ.get('NCCL_HOSTID')}"
     return describe_host() | {"name": name, "gpu": gpu}
 
@@ -182,7 +188,7 @@ class Member:
 
     # Threads make the calls that cannot be waited for in parts.
 
-    def aside(self, lane: Any, job: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
+    def aside(self, lane: Any, job: Callable[[], Any]) -> Any:
         def guarded() -> Any:
             try:
                 return job()
@@ -191,7 +197,7 @@ class Member:
 
         if lane not in self._helpers:
             self._helpers[lane] = concurrent.futures.ThreadPoolExecutor(1)
-        return self._helpers[lane].submit(guarded)
+        return submit(self._helpers[lane], guarded)
 
     def result(self, future: "concurrent.futures.Future[Any]", peers: Any) -> Any:
         def is_done() -> bool:

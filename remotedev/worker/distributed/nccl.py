@@ -8,6 +8,7 @@ import torch
 
 from ...protocol import internals
 
+_dist: Any = torch.distributed
 Pair = tuple[int, int]  # A sender and a receiver.
 
 
@@ -34,7 +35,7 @@ class Nccl:
         torch.cuda.set_device(self._device)
         if pair not in self._engines:
             place = (pair.index(self._rank), 2) if pair else (self._rank, self._size)
-            store = torch.distributed.PrefixStore(f"nccl {pair}", self._store)
+            store = _dist.PrefixStore(f"nccl {pair}", self._store)
             engine = internals.nccl_group(store, *place, self._timeout)
             self._engines[pair] = engine, torch.cuda.Stream(self._device)
         engine, stream = self._engines[pair]

@@ -30,8 +30,9 @@ class Outbox:
     def send(
         self, member: Member, data: Tensor | None, error: ErrorReport | None, peer: int, tag: int
     ) -> None:
+        """`data` is a copy that nothing else writes."""
         member.require_peers([peer])
-        copy = as_bytes(data.clone()) if data is not None else torch.empty(0)
+        copy = as_bytes(data) if data is not None else torch.empty(0)
         number, nbytes = next(self._numbers), len(copy)
         works = [member.gloo.send([note([member.report(error), nbytes, number])], peer, tag)]
         if member.nccl:
