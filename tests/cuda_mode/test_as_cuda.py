@@ -106,6 +106,8 @@ def test_a_script_for_two_gpus(tmp_path):
         import copy, io, pickle, remotedev
         from torch import nn
         assert torch.cuda.device_count() == 2 and not torch.cuda.is_initialized()
+        torch.cuda.set_device(0)
+        assert torch.cuda.is_initialized()
         assert not torch.backends.mps.is_available()
         torch.manual_seed(0)
         local, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(6, 4)

@@ -55,8 +55,12 @@ def is_available() -> bool:
     return targets.count() > 0
 
 
+_was_chosen = False
+
+
 def is_initialized() -> bool:
-    return bool(targets.table)
+    """As with CUDA, `set_device` counts. A device mesh would otherwise choose again."""
+    return _was_chosen or bool(targets.table)
 
 
 def device_count() -> int:
@@ -69,8 +73,10 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
+    global _was_chosen
     if not isinstance(device, int) or device >= 0:
         core().choose_device(targets.index_of(device))
+        _was_chosen = True
 
 
 class device_of(device):
