@@ -77,7 +77,8 @@ def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.namespace == "c10d":
         name = "nccl" if targets.TYPE.is_cuda else "remote"
         raise NotImplementedError(
-            f'this process group cannot reach remote tensors. Make it with the backend "{name}".'
+            "this process group cannot reach remote tensors. Make it after the first device, "
+            f'or with the backend "{name}".'
         )
     if op.namespace != "aten":
         _worker_has(op.name(), [args, list(kwargs.values())])  # If not, the op will say so.
@@ -101,8 +102,8 @@ def route(definition: Any) -> None:
     """For a `torch.library.custom_op`, whose one Python body may be meant for every device."""
     name, module, _ = internals.custom_op_facts(definition)
     modules_of[name] = [module] if module else []
-    if OpName.of(name).namespace == "streams":
-        return  # Dynamo's own, which look up this process's streams and events by number.
+    if OpName.of(name).namespace in ("streams", "_c10d_functional"):
+        return  # Torch's own, which look up this process's streams, events and collectives.
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         has_generic_body = internals.custom_op_facts(definition)[2]
