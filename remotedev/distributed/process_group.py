@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import functools
+import inspect
 import sys
 import warnings
 import weakref
@@ -377,6 +378,12 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     reduce_scatter_single = _reduce_scatter_base
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
+
+
+# C++ calls these while compiled code runs, as DDP's reducer does.
+for _kind in RemoteGroup, _Receiving, Queued:
+    for _method in filter(inspect.isfunction, vars(_kind).values()):
+        internals.hide_from_dynamo(_method)
 
 
 @atexit.register
