@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from .. import internals
 from ..errors import RemoteError
 from ..native.base import TYPE
 from ..native.choice import is_compiled

@@ -159,6 +159,13 @@ def hooks(dev, rank, size):
         assert_same(whole(model.module), trained(), rtol=1e-3, atol=atol)
 
 
+def compiled(dev, rank, size):
+    model = nn.parallel.DistributedDataParallel(network().to(dev))
+    options = {"fallback_by_default": True}  # Inductor then needs no time for C++.
+    fit(torch.compile(model, options=options), batches()[:, rank::size].to(dev))
+    assert_same(whole(model.module), trained(), **CLOSE)
+
+
 def checkpoints(dev, rank, size):
     import torch.distributed.checkpoint as dcp
 
