@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from ..support import assert_same, bad_lookup
 
 CASES = "fsdp2", "fsdp2_memory", "fsdp2_failure", "fsdp1", "random_shards", "tensor_parallel"
-CASES += "pipeline", "hooks", "checkpoints"
+CASES += "pipeline", "hooks", "compiled", "checkpoints"
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 
