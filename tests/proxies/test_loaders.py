@@ -21,7 +21,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import remotedev
-from remotedev import RemoteError, cli
+from remotedev import cli
 
 from ..storing import cache_in, storing  # noqa: F401
 from ..support import assert_same, counting, host, run_command
@@ -153,11 +153,11 @@ def test_paths_in_every_form(storing, root, monkeypatch):
 
         def __getitem__(self, _):
             paths = [*self.paths, *self.array, literal()]
-            is_copy = [not os.path.samefile(p, os.fsdecode(original)) for p in paths]
+            is_copy = [os.stat(p).st_ino != original for p in paths]
             values = {float(np.load(p)[0]) for p in paths} | {float(self.mapped[0])}
             return all(is_copy), values, self.split, self.paths[0], self.paths[5]
 
-    original = os.fsencode(root / "03.npy")
+    original = os.stat(root / "03.npy").st_ino
     [batch] = storing.iterate(DataLoader(Named(), None, sampler=[0]))
     assert batch == [True, {3}, "train", names[0], Path(names[0])]
 
@@ -267,7 +267,7 @@ def test_other_loaders_that_stay_here(storing, root):
         "an __iter__ of its own": Twice(range(3)),
         "must use yield": DataLoader(Eager(root)),
         "DataPipe": DataLoader(data.datapipes.iter.IterableWrapper(range(3))),
-        "share memory": DataLoader(shared, 24, **PROCESSES["persistent"]),
+        "share memory": DataLoader(shared, 24, num_workers=1),
         "for writing": DataLoader(np.load(root / "01.npy", mmap_mode="r+")),
         "remote tensor": DataLoader(torch.ones(3, device=storing)),
         "holds a collections.deque": DataLoader(range(3), collate_fn=collections.deque),
@@ -286,13 +286,20 @@ def test_a_loop_that_changes_its_data_set(storing, root):
     with pytest.warns(RuntimeWarning, match="the loop changes its data set"):
         assert_as_here(storing, lambda: DataLoader(Files(root), 5), step=grow)
     large = holding(table=torch.zeros(10**6))(root)
-    with pytest.raises(RemoteError, match="the program changed"):
-        for number, _ in enumerate(storing.iterate(DataLoader(large, 2))):
-            large.scale = 1 + (number > 5)
+
+    def passing_change(loader):
+        for number, (values, _) in enumerate(loader):
+            large.scale = 100 if number == 5 else 1
+            yield int(values.max()) > 1000
+
+    seen = passing_change(storing.iterate(DataLoader(data.Subset(large, range(24)), 2)))
+    with pytest.warns(RuntimeWarning, match="a DataLoader of Subset"):
+        assert list(seen) == [number == 6 for number in range(12)]
 
 
 def test_ctrl_c_loses_no_batch(storing, tmp_path):
-    client, resumed = os.getpid(), os.fsencode(tmp_path / "resumed")
+    # It is made in the worker's copy, since a file of ours would bring the loader here.
+    client, resumed = os.getpid(), os.path.join(storing.push(tmp_path), "resumed")
 
     def collate(numbers):
         while numbers == [1] and not os.path.exists(resumed):

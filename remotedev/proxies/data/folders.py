@@ -5,13 +5,11 @@ import threading
 import weakref
 from collections.abc import Iterable
 
+from ...protocol.listings import Listing
+from ...protocol.loaders import is_within
 from ...session.session import Session
 from . import asking
 from .pushing import Mirror
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + os.sep)
 
 
 class Folders:
@@ -57,6 +55,10 @@ class Folders:
             for mirror in mirrors:
                 mirror.push(self._session, trusts_worker=True)
             return {mirror.version for mirror in mirrors}
+
+    def listings(self) -> dict[str, Listing]:
+        """What each mirror holds now."""
+        return {folder: mirror.listing for folder, mirror in self._mirrors.items()}
 
     def view(self, links: dict[str, str]) -> str:
         """The folder there under which our own absolute paths lead to the copies."""

@@ -25,7 +25,7 @@ class Mover:
     def __init__(self, target: Target, *, is_asked_for: bool) -> None:
         """Unless it `is_asked_for`, a loader moves only if it names a folder that has a copy."""
         self.target, self._is_asked_for = target, is_asked_for
-        self._source = Source(target)
+        self._source = Source(target, has_own_files=is_asked_for)
         self._reasons: list[str] = []  # For staying here.
         self._persistent: passes.Ahead | None = None
 
@@ -42,7 +42,7 @@ class Mover:
             if self._is_asked_for and type(loader).__iter__ is not DataLoader.__iter__:
                 raise CannotMove(f"{type(loader).__name__} has an __iter__ of its own")
             pickled = self._source.examine(arguments)
-            if not (self._is_asked_for or self._source.names_folder):
+            if not (self._is_asked_for or self._source.may_read_folder):
                 self._reasons.append("it names no folder")
                 return None
             _check(loader)
@@ -50,7 +50,7 @@ class Mover:
         except CannotMove as error:
             stay(str(error))
             return None
-        place = placing(self.target) if self._is_asked_for else lambda batch: batch
+        place = placing(self.target) if self._is_asked_for else None
         if not loader.num_workers:
             return passes.InStep(loader, self._source, stay, place)
         batches = passes.Ahead(loader, self._source, stay, place).restart()

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -10,19 +11,19 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from ...protocol import generators
+from ...errors import RemoteError
+from ...protocol import generators, library_settings
 from ...protocol.loaders import next_batch, rebuilt
 from ...session.interrupts import uninterrupted
 from .. import calls
 from ..iterating import MOST_AHEAD, Pass
-from . import batches, sources
+from . import batches, moved, sources
 from .packing import CannotMove
 from .sources import Source
 
 _OPTIONS = """batch_size drop_last num_workers pin_memory timeout prefetch_factor persistent_workers
-    in_order""".split()
+    """.split()
 _LOCAL = "dataset", "collate_fn", "worker_init_fn", "multiprocessing_context"
-_FIRST_CHECKS = 3  # Most data sets that change at all do so at every batch.
 
 
 def arguments_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
@@ -41,18 +42,28 @@ class _Replay:
         return self.indices
 
 
+def _same(batch: Any) -> Any:
+    return batch
+
+
 class Batches:
-    """If its first batch cannot be made on the worker, it goes on here as if it had never left."""
+    """From a batch that the worker cannot make as we would, it goes on here."""
+
+    _local: Iterator[Any]
 
     def __init__(
         self,
         loader: data.DataLoader[Any],
         source: Source,
         on_return: Callable[[str], None],
-        place: Callable[[Any], Any],
+        place: Callable[[Any], Any] | None,
     ) -> None:
-        """`on_return` gets the reason, and `place` each batch that is made here."""
-        self._source, self._on_return, self._place = source, on_return, place
+        """`on_return` gets the reason, and `place` each batch that is made here.
+
+        With no `place`, the program takes its batches to be on the CPU.
+        """
+        self._source, self._on_return = source, on_return
+        self._place, self._mark = (place, _same) if place else (_same, moved.marked)
         self._arguments = arguments_of(loader)
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         self._sampler: Any = (
@@ -66,8 +77,18 @@ class Batches:
         self._drawn: list[Any] = []  # What a local loader would have to begin with.
         self._replay = _Replay()
         self.local_loader: data.DataLoader[Any] | None = None
-        self._copy = source.far  # Another pass may replace it.
-        self._far = calls.finish(self._call(source.far, "begin", self._seed, self._options()))
+        self._refusal: CannotMove | None = None
+        try:  # Torch forks now, and those draws may have changed what the data set holds.
+            if source.holds_generator or not _is_settled(self._sampler):
+                source.send(self._arguments, *source.examine(self._arguments))
+        except CannotMove as error:
+            self._refusal = error
+        self._package, self._sent = source.package, source.sent  # Another pass may replace them.
+        self._checker, self._settings = source.checker(), library_settings.current()
+        options = self._options()
+        if not self._refusal:
+            begun = self._call(source.far, "begin", self._seed, options, self._settings)
+            self._far = calls.finish(begun)
 
     def _new_indices(self) -> Iterator[Any]:
         return itertools.repeat(None) if self._is_iterable else iter(self._sampler)
@@ -88,24 +109,25 @@ class Batches:
         if self.local_loader is not None:
             return self._place(next(self._local))
         self._draw()
+        is_first, self._is_first = self._is_first, False
         try:
-            batch = self._fetch()
+            if self._refusal:
+                raise self._refusal
+            return self._mark(self._fetch())
         except StopIteration:
             raise
         except Exception as error:
             self._source.target.session.check()
-            is_first, self._is_first = self._is_first, False
             if not (is_first or self._can_return(error)):
                 raise
             return self._place(self._return(error))
-        self._is_first = False
-        return batch
 
     def _return(self, error: Exception) -> Any:
-        self._replay.indices = itertools.chain(self._drawn[:], self._indices)
-        self._rewind()
-        loader = rebuilt(self._arguments, self._replay, self._seed)
-        self._local, self.local_loader = local_iterator(loader), loader
+        is_refusal = isinstance(error, CannotMove)
+        if is_refusal:  # Catching up may take long, so the reason comes first.
+            self._on_return(str(error))
+        loader = self._catch_up()
+        self.local_loader = loader
         try:
             return next_batch(self._local, loader.num_workers > 0)
         except Exception as own:
@@ -113,15 +135,23 @@ class Batches:
                 self.local_loader, self._local = None, iter(())
             raise
         finally:
-            if self.local_loader is not None:
-                failure = f"it failed on the worker with {sources.summary(error)}"
-                self._on_return(str(error) if isinstance(error, CannotMove) else failure)
+            if self.local_loader is not None and not is_refusal:
+                self._on_return(f"it failed on the worker with {sources.summary(error)}")
+
+    def _skip(self, loader: data.DataLoader[Any]) -> None:
+        """Load a batch that the program has had, or whose error it has had."""
+        with contextlib.suppress(Exception):
+            next_batch(self._local, loader.num_workers > 0)
+
+    def _is_current(self) -> bool:
+        return self._source.fingerprint(self._arguments) == self._sent
 
     def _can_return(self, error: Exception) -> bool:
-        return False
+        return isinstance(error, CannotMove)
 
-    def _rewind(self) -> None:
-        """Undo what the last fetch did to this process."""
+    def _catch_up(self) -> data.DataLoader[Any]:
+        """A loader here. Its iterator, `_local`, stands before the batch that failed."""
+        raise NotImplementedError
 
     def _draw(self) -> None:
         raise NotImplementedError
@@ -137,59 +167,79 @@ local_iterator: Callable[[Any], Iterator[Any]] = data.DataLoader.__iter__
 class InStep(Batches):
     """With no processes, loading shares the program's random streams and its data set.
 
-    So nothing is loaded ahead, and both copies of the data set are watched for changes.
+    So nothing is loaded ahead, and both copies of the data set are compared at each batch.
     """
 
-    _count = 0
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # For each batch of an iterable, the random streams if the program had drawn from them.
+        self._earlier: list[bytes | None] = []
+        self._left = b""
 
     def _draw(self) -> None:
-        try:
-            self._drawn = [next(self._indices)]
-        except StopIteration:
-            if not (
-                self._source.is_verified or self._source.is_current(self._copy, self._arguments)
-            ):
-                raise sources.changed_late("the program") from None
-            self._source.verify()
-            raise
-        self._streams = [(each, generators.state_of(each)) for each in _streams()]
+        self._drawn = [next(self._indices)]
+        self._states = _states()
 
     def _fetch(self) -> Any:
-        source, count = self._source, self._count
-        self._count, self._was_verified = count + 1, source.is_verified
         if threading.current_thread() is not threading.main_thread():
-            raise self._refusal("a thread may have", "a thread loads it, with num_workers=0")
-        checks = count < _FIRST_CHECKS or count % source.check_interval == 0
-        if checks and count and not source.is_current(self._copy, self._arguments):
-            raise self._refusal("the program", "the loop changes its data set, with num_workers=0")
-        indices = source.packed([] if self._is_iterable else self._drawn).parts
-        state = [self._streams[0][1]]
-        source.is_verified = False
+            raise self._interference("a thread loads it, with num_workers=0")
+        if not self._is_current():
+            raise self._interference("the loop changes its data set, with num_workers=0")
+        indices = self._source.packed([] if self._is_iterable else self._drawn).parts
+        state, settings = [generators.state_of(torch.default_generator)], library_settings.current()
         try:
-            started = self._call(self._far, "advance_in_step", indices, state, checks, draws=True)
-            described, is_unchanged = calls.finish(started)
+            given = indices, state, settings
+            started = self._call(self._far, "advance_in_step", *given, draws=True)
+            described, notes, is_unchanged = calls.finish(started)
+        except BaseException:
+            self._source.forget()
+            raise
         finally:
             generators.set_state(torch.default_generator, state[0])
         if not is_unchanged:
-            raise self._refusal("loading", "loading changes its data set, with num_workers=0")
-        source.is_verified = checks
+            self._source.forget()
+            raise CannotMove("loading changes its data set, with num_workers=0")
+        self._checker.check(notes)
         if not described:
-            source.verify()
             raise StopIteration
-        return batches.rebuild(described[0])
+        batch = batches.rebuild(described[0])
+        if self._is_iterable:
+            self._earlier.append(None if self._states == self._left else self._states)
+            self._left = _states()
+        return batch
 
-    def _refusal(self, who: str, reason: str) -> Exception:
-        is_exact = self._is_first or (self._was_verified and not self._is_iterable)
-        self._source.forget()
-        return CannotMove(reason) if is_exact else sources.changed_late(who)
+    def _interference(self, reason: str) -> Exception:
+        """An iterable's earlier batches cannot be loaded again from a data set that has changed."""
+        if not self._earlier:
+            return CannotMove(reason)
+        return RemoteError(
+            f"a pass over an IterableDataset on the worker cannot go on, because {reason}. Give "
+            "the loader num_workers=1, or run it without --data or dev.iterate."
+        )
 
     def _can_return(self, error: Exception) -> bool:
-        return isinstance(error, CannotMove)
+        """One batch is cheap to load again, and a bad sample may leave a mark in the data set."""
+        return not self._earlier or type(error) is not RemoteError
 
-    def _rewind(self) -> None:
-        self._source.is_verified = True
-        for generator, state in self._streams:
-            generators.set_state(generator, state)
+    def _catch_up(self) -> data.DataLoader[Any]:
+        self._replay.indices = itertools.chain(self._drawn, self._indices)
+        loader = rebuilt(self._arguments, self._replay, self._seed)
+        self._local = local_iterator(loader)
+        for states in self._earlier:
+            if states:
+                _restore(states)
+            self._skip(loader)
+        _restore(self._states)
+        return loader
+
+
+def _states() -> bytes:
+    return pickle.dumps([generators.state_of(each) for each in _streams()])
+
+
+def _restore(states: bytes) -> None:
+    for generator, state in zip(_streams(), pickle.loads(states), strict=False):
+        generators.set_state(generator, state)
 
 
 def _streams() -> list[Any]:
@@ -220,6 +270,11 @@ class Ahead(Batches):
     _requests: _Requests
     _count = 0  # Of the indices drawn in this pass.
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._passes: list[tuple[Callable[[], Any], int]] = []  # Their indices, and batches taken.
+        self._taken = 0
+
     def _options(self) -> dict[str, Any]:
         options = super()._options()
         processes, factor = options["num_workers"], options["prefetch_factor"]
@@ -244,15 +299,26 @@ class Ahead(Batches):
             self._replay.indices = self._indices
             self._local = local_iterator(self.local_loader)
             return self
-        if self._count:  # Local processes would load all that they were given.
+        if self._count:
+            try:  # Packed, they take a fraction of the memory.
+                indices = self._source.packed(self._drawn).load
+            except CannotMove as error:
+                self._refusal, indices = error, self._drawn.copy
+            self._passes.append((indices, self._taken))
+        if (
+            self._count and not self._refusal
+        ):  # Local processes would load all that they were given.
+            self._checker = self._source.checker()
             self._requests.use_up(self._count - self._far_lead)
             self._call(self._far, "restart")
-        self._requests = _Requests(self._source.target, self._far, reads_ahead=True)
-        self._drawn, self._count, self._has_ended = [], 0, False
+        far = None if self._refusal else self._far
+        self._requests = _Requests(self._source.target, far, reads_ahead=True)
+        self._drawn, self._count, self._taken, self._has_ended = [], 0, 0, False
         self._unsent: list[Any] = []
         self._draw_until(self._lead)
         with contextlib.suppress(CannotMove):  # The first batch will meet it again.
-            self._send()
+            if not self._refusal:
+                self._send()
         return self
 
     def _draw(self) -> None:
@@ -269,7 +335,7 @@ class Ahead(Batches):
             else:
                 self._count += 1
                 self._unsent += [index] * (not self._is_iterable)
-                self._drawn += [index] * self._is_first
+                self._drawn += [index] * (not self._is_iterable)
 
     def _send(self) -> None:
         def feed(parts: Any) -> None:
@@ -282,7 +348,43 @@ class Ahead(Batches):
 
     def _fetch(self) -> Any:
         self._send()
-        return batches.rebuild(next(self._requests))
+        self._taken = self._requests.received
+        try:
+            notes, described = next(self._requests)
+        except Exception as error:
+            if self._is_iterable or not isinstance(error, StopIteration):
+                self._checker.check(calls.finish(self._call(self._far, "unsent_notes")))
+            self._taken = self._requests.received
+            raise
+        self._checker.check(notes)
+        batch = batches.rebuild(described)
+        self._taken = self._requests.received
+        return batch
+
+    def _return(self, error: Exception) -> Any:
+        if not isinstance(error, CannotMove):
+            self._taken = 0  # Only the first batch is tried again after an error.
+        try:
+            return super()._return(error)
+        finally:
+            self._taken += 1
+
+    def _catch_up(self) -> data.DataLoader[Any]:
+        """A process has random streams and a data set of its own, so it must load all it had."""
+        arguments = self._arguments
+        if not (self._refusal or self._is_current()):
+            arguments = arguments | self._package.load()
+            # Its classes have no names by which a fresh process could find them.
+            arguments["multiprocessing_context"] = "fork"
+        loader = rebuilt(arguments, self._replay, self._seed)
+        earlier = ((iter(indices()), taken) for indices, taken in self._passes)
+        rest = itertools.chain(self._drawn, self._indices), self._taken
+        for self._replay.indices, taken in itertools.chain(earlier, [rest]):
+            with library_settings.applied(self._settings):
+                self._local = local_iterator(loader)
+            for _ in range(taken):
+                self._skip(loader)
+        return loader
 
 
 def _is_settled(sampler: Any) -> bool:

@@ -1,46 +1,40 @@
-"""Tells which strings in a data set are local paths, and what the worker should get for each."""
+"""Tells which strings in a data set are local paths."""
 
 import contextlib
 import os
 from functools import cache
 
-from .folders import is_within
+from ...protocol.loaders import is_within
 
 _LONGEST = 4096
 
 
 class Paths:
-    """A relative path stays as it is, since the loader works in the matching folder of the view.
-
-    So a word such as "train" is never rewritten, even if a folder has that name.
-    """
-
-    def __init__(self, copies: dict[str, str], view: str) -> None:
+    def __init__(self, copies: dict[str, str]) -> None:
         self.named: set[str] = set()  # The folders that the strings lead into.
         self.outside: str | None = None  # A local path that has no copy there.
+        self.table: str | None = None  # One such that holds a Hugging Face data set.
         self.links: dict[str, str] = {}
-        self._copies, self._view = copies, view
+        self._copies = copies
         self._working = os.getcwd()
         self._first_parts = {".", ".."}
         with contextlib.suppress(OSError):
             self._first_parts.update(os.listdir())
         self._real = cache(os.path.realpath)
 
-    def translate(self, text: str, *, is_path: bool = False) -> str:
+    def examine(self, text: str, *, is_path: bool = False) -> None:
         if not 1 < len(text) < _LONGEST and not is_path:
-            return text
+            return
         path = os.path.expanduser(text) if text.startswith("~/") else text
         is_absolute = path.startswith(os.sep)
         if not (is_absolute or path.partition(os.sep)[0] in self._first_parts) or "\0" in path:
-            return text
-        if is_absolute and "/.." in path:  # The view lacks the folder that it would go through.
-            path = os.path.normpath(path) + os.sep * path.endswith(os.sep)
-        whole = path if is_absolute else os.path.normpath(os.path.join(self._working, path))
-        if not (self._note(whole) or self._follow(whole)):
-            if self._is_data(text, whole, is_path):
-                self.outside = self.outside or text
-            return text
-        return self._view + path if is_absolute else text
+            return
+        if not is_absolute or "/.." in path:
+            path = os.path.normpath(os.path.join(self._working, path))
+        if not (self._note(path) or self._follow(path)) and self._is_data(text, path, is_path):
+            self.outside = self.outside or text
+            if path.endswith(".arrow"):
+                self.table = path
 
     def _note(self, path: str) -> bool:
         for folder in self._copies:

@@ -44,6 +44,7 @@ class Mirror:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.there = ""
+        self.listing: Listing = {}
         self.version = 0  # It differs whenever the files do.
         self._key = hashlib.sha256(os.fsencode(f"{_client_name()}\0{folder}")).hexdigest()[:16]
         self._pushed: list[int] | None = None  # The digests of what the worker is known to have.
@@ -61,7 +62,7 @@ class Mirror:
             except scanning.Changed as error:
                 name = error.args[0]
             else:
-                self.version = hash(tuple(digests))
+                self.version, self.listing = hash(tuple(digests)), listing
                 self._pushed = digests if push.has_lasting_stamps else None
                 return
         raise RemoteError(
@@ -125,6 +126,7 @@ class _Push:
         def described(name: str) -> tuple[tuple[str, str, str], int]:
             path = os.path.join(self._folder, name)
             stamp = scanning.lasting_stamp(status := os.stat(path))
+            scanning.let_settle(status)
             self.has_lasting_stamps &= bool(stamp)
             progress.advance(status.st_size)
             return (name, listings.content_digest(path), stamp), status.st_size // 64

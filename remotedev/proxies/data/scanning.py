@@ -11,6 +11,7 @@ from ...protocol.listings import FOLDER, Entry, Listing, Piece, cache_folder
 
 PIECE_BYTES = 1 << 19
 _TICK_NANOSECONDS = 2 * 10**9  # Of the coarsest file system's clock.
+_USUAL_TICK_SECONDS = 0.02
 
 
 class Changed(Exception):
@@ -26,6 +27,12 @@ def stamp_of(status: os.stat_result) -> str:
 def lasting_stamp(status: os.stat_result) -> str:
     """Empty for a file so new that another write could leave its stamp as it is."""
     return stamp_of(status) * (abs(time.time_ns() - status.st_ctime_ns) > _TICK_NANOSECONDS)
+
+
+def let_settle(status: os.stat_result) -> None:
+    """Wait until another write would change its stamp, by which a pass notices that write."""
+    if 0 <= (age := time.time() - status.st_ctime) < _USUAL_TICK_SECONDS:
+        time.sleep(_USUAL_TICK_SECONDS - age)
 
 
 def scan(folder: str) -> Listing:
@@ -54,7 +61,7 @@ def scan(folder: str) -> Listing:
 def pieces(folder: str, name: str, begun: Entry | None) -> Iterator[Piece]:
     """`begun` is how much the worker has, and of which version."""
     with open(os.path.join(folder, name), "rb") as file:
-        status = os.fstat(file.fileno())
+        let_settle(status := os.fstat(file.fileno()))
         size, version, stamp = status.st_size, stamp_of(status), lasting_stamp(status)
         offset = file.seek(min(begun.size, size) if begun and begun.stamp == version else 0)
         while True:

@@ -1,5 +1,6 @@
 """`remotedev cache`: shows and clears what we store on a machine."""
 
+import sys
 from typing import Any
 
 from ...connecting import workers
@@ -13,7 +14,8 @@ def _readable(nbytes: int) -> str:
 
 def report(target: list[str], options: dict[str, Any], clears: bool) -> None:
     where: str | list[str] = target
-    if len(target) == 1:
+    # argparse drops the `--` that marks a launcher.
+    if len(target) == 1 and sys.argv[-2:] != ["--", *target]:
         where = target[0] if "://" in target[0] else f"ssh://{target[0]}"
     weights = options.pop("cache", None) or ""
     with workers.connect("cache", where, cache=False, **options) as worker:

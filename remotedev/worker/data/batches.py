@@ -14,13 +14,13 @@ from ..python.iterables import placed
 
 
 class Describer:
-    def __init__(self, device: torch.device, view: str) -> None:
-        self._device, self._view = device, view + "/"
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
     def describe(self, value: Any) -> list[Any]:
         kind, numpy = type(value), sys.modules.get("numpy")
-        if kind is str:  # A path is the client's again.
-            return ["plain", value.replace(self._view, "/")]
+        if kind is str:
+            return ["plain", value]
         if kind is list or kind is tuple:
             return [kind.__name__, *map(self.describe, value)]
         if kind is dict:
