@@ -31,7 +31,8 @@ def current() -> Settings:
     ]
     filters = [
         (action, _text(message), (kind.__module__, kind.__qualname__), _text(module), line)
-        for action, message, kind, module, line in warnings.filters
+        for action, message, kinds, module, line in warnings.filters
+        for kind in (kinds if isinstance(kinds, tuple) else [kinds])
     ]
     return {
         "variables": variables,

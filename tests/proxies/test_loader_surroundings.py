@@ -14,11 +14,12 @@ import tempfile
 import warnings
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -260,6 +261,20 @@ def test_a_batch_that_the_script_takes_to_be_on_the_cpu(storing, root):
         lengths.numpy()[0] = 0
     with pytest.raises(RuntimeError, match="--data"):
         torch.stack([lengths, torch.ones(4), torch.ones(4, device=storing)])
+
+
+def test_such_a_batch_is_a_tensor_to_everything_else(storing, root):
+    def collate(_):
+        return SimpleNamespace(x=torch.ones(2), packed=pack_sequence([torch.ones(2, 1)]))
+
+    loader = DataLoader(Calls(root, str), 12, collate_fn=collate)
+    [batch] = loaders.begin(loader, targets.resolve(storing.index), is_asked_for=False)
+    assert (batch.x + torch.ones(2)).tolist() == storing.run(torch.mul, batch.x, 2).tolist()
+    assert torch.nn.RNN(1, 3).to(storing)(batch.packed.to(storing))[0].data.shape == (2, 3)
+    torch.save(batch.x, "saved.pt")
+    assert (type(torch.load("saved.pt")), repr(batch.x)[:7]) == (torch.Tensor, "tensor(")
+    (batch.x.requires_grad_() * 3).sum().backward()
+    assert batch.x.grad.tolist() == [3, 3]
 
 
 def test_a_launcher_of_one_word_is_no_host(monkeypatch):

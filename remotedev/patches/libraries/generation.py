@@ -150,6 +150,7 @@ def _lookahead_for(
         or inputs.get("synced_gpus")
         or config.is_assistant
         or criteria.max_length is None
+        or (inputs.get("streamer") is not None and limits.was_given_steps())
         or any(parameter.device != input_ids.device for parameter in model.parameters())
         or not limits.can_undo(
             model, limits.growing_part(inputs.get("cache")), [*processors, *criteria]

@@ -3,6 +3,7 @@
 It allows only what it knows. Code of the program's own could count the steps, or keep state.
 """
 
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -67,6 +68,17 @@ def can_undo(model: nn.Module, cache: Any, steps: list[Any]) -> bool:
         and not has_global_module_hooks()
         and all(map(_is_stateless, model.modules()))
     )
+
+
+def was_given_steps() -> bool:
+    """Whether the program gave `generate` processors or criteria, which its streamer might edit.
+
+    Transformers has merged them with its own by now, so only that call's frame can tell.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "generate":
+        frame = frame.f_back
+    return not frame or any(map(frame.f_locals.get, ("logits_processor", "stopping_criteria")))
 
 
 def can_embed(model: Any, token: int) -> bool:

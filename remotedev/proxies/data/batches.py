@@ -3,30 +3,35 @@
 import dataclasses
 import enum
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
+from ...internals import NoTorchFunction
 from ...session import reports
 
 _CONTAINERS = torch.Tensor, tuple, list, Mapping, SimpleNamespace
 
 
-def rebuild(node: list[Any]) -> Any:
+def rebuild(node: list[Any], mark: Callable[[Any], Any]) -> Any:
+    """`mark` gets each tensor."""
+    inner = partial(rebuild, mark=mark)
     match node:
         case "plain", value:
-            return value
+            return mark(value)
         case "list", *items:
-            return list(map(rebuild, items))
+            return list(map(inner, items))
         case "tuple", *items:
-            return tuple(map(rebuild, items))
+            return tuple(map(inner, items))
         case "dict", *items:
-            return dict(map(rebuild, items))
+            return dict(map(inner, items))
         case "path", text:
-            return Path(rebuild(text))
+            return Path(inner(text))
         case "member", kind, name if isinstance(known := reports.known_class(*kind), enum.EnumMeta):
             return known[name]
         case "member", kind, _:
@@ -34,19 +39,19 @@ def rebuild(node: list[Any]) -> Any:
         case "strings", strings:
             import numpy
 
-            return numpy.array(rebuild(strings), dtype=str)[()]
+            return numpy.array(inner(strings), dtype=str)[()]
     _, (module, name), content, state = node
     kind = reports.known_class(module, name)
     try:
         if not (kind and _holds_only_data(kind, module, name)):
             raise TypeError
-        made = _empty(kind, rebuild(content))
+        made = _empty(kind, inner(content))
     except TypeError:
         raise TypeError(
             f"a batch holds a {module}.{name}, which cannot come back from a worker. Have the "
             "collate function turn it into tensors or plain data."
         ) from None
-    for attribute, value in rebuild(state).items():
+    for attribute, value in inner(state).items():
         object.__setattr__(made, attribute, value)
     return made
 
@@ -61,7 +66,10 @@ def _holds_only_data(kind: type, module: str, name: str) -> bool:
 def _empty(kind: Any, content: Any) -> Any:
     """It has no attributes yet. Raises TypeError if compiled code holds a part of its state."""
     if issubclass(kind, torch.Tensor):
-        return content.as_subclass(kind)
+        with NoTorchFunction():
+            return content.as_subclass(kind)
+    if kind is PackedSequence:  # Torch keeps its batch sizes on the CPU.
+        content[1] = content[1].cpu()
     if issubclass(kind, tuple):
         return tuple.__new__(kind, content)
     base: Any = next(

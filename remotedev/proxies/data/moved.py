@@ -51,13 +51,13 @@ class Moved(Tensor):
                 return _mixed(function, name, args, kwargs)
             if is_local and name != "__get__":
                 for each in tree_leaves(result):
-                    _mark(each)
+                    marked(each)
             return result
 
 
 def _mixed(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     """Without `--data`, all its tensors would be on the CPU."""
-    writes = name == "__setitem__" or name.startswith("__i") or name[-1] == "_" != name[-2]
+    writes = name == "__setitem__" or name.startswith("__i") or (name[-1:] == "_" != name[-2:-1])
     if writes and type(args[0]) is Moved:
         device = args[0].device
         args, kwargs = tree_map(
@@ -81,12 +81,7 @@ def _on_cpu(value: Any) -> Any:
     return _plain(value).cpu() if type(value) is Moved else value
 
 
-def _mark(value: Any) -> None:
+def marked(value: Any) -> Any:
     if type(value) is Tensor and not value.is_cpu:
         value.__class__ = Moved
-
-
-def marked(batch: Any) -> Any:
-    for each in tree_leaves(batch):
-        _mark(each)
-    return batch
+    return value

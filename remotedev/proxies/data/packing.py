@@ -93,6 +93,8 @@ class DataPacker(_Pickler):
         self.paths = paths
         self.names: set[str] = set()  # Those that its own code uses.
         self.shares_memory = self.holds_generator = False
+        # Hugging Face shares an epoch, but reads it only as a pass begins.
+        self.epochs: set[int] = set()
         self._arrays: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, value: Any) -> int | None:
@@ -103,7 +105,7 @@ class DataPacker(_Pickler):
             return None
         is_array = self._is_array(value) and not _mapping_of(value)
         if is_array or (isinstance(value, torch.Tensor) and value.is_cpu):
-            self.shares_memory |= _is_shared(value)
+            self.shares_memory |= id(value) not in self.epochs and _is_shared(value)
             if value.dtype.kind in "biufc" if is_array else kind is torch.Tensor:
                 return self._arrays.setdefault(id(value), (len(self._arrays), value))[0]
         return None
@@ -117,6 +119,8 @@ class DataPacker(_Pickler):
         elif self._numpy and isinstance(value, (self._numpy.ndarray, self._numpy.str_)):
             if value.dtype.kind == "U":
                 self._examine(tuple(value.ravel().tolist()))
+        if type(value).__module__ == "datasets.iterable_dataset" and hasattr(value, "_epoch"):
+            self.epochs.add(id(value._epoch))
         self.holds_generator |= isinstance(value, torch.Generator)
         self.shares_memory |= type(value).__module__ == "multiprocessing.shared_memory"
         return super().reducer_override(value)

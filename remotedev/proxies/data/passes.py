@@ -113,7 +113,7 @@ class Batches:
         try:
             if self._refusal:
                 raise self._refusal
-            return self._mark(self._fetch())
+            return self._fetch()
         except StopIteration:
             raise
         except Exception as error:
@@ -202,7 +202,7 @@ class InStep(Batches):
         self._checker.check(notes)
         if not described:
             raise StopIteration
-        batch = batches.rebuild(described[0])
+        batch = batches.rebuild(described[0], self._mark)
         if self._is_iterable:
             self._earlier.append(None if self._states == self._left else self._states)
             self._left = _states()
@@ -357,7 +357,7 @@ class Ahead(Batches):
             self._taken = self._requests.received
             raise
         self._checker.check(notes)
-        batch = batches.rebuild(described)
+        batch = batches.rebuild(described, self._mark)
         self._taken = self._requests.received
         return batch
 

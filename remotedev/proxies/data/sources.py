@@ -106,7 +106,8 @@ def summary(error: BaseException) -> str:
 
 def _check_surroundings(packer: DataPacker, arguments: dict[str, Any], size: int) -> None:
     """What a local process would see, and one on the worker would silently miss."""
-    if packer.shares_memory and arguments["num_workers"]:
+    shares = packer.shares_memory or (packer.epochs and arguments["persistent_workers"])
+    if shares and arguments["num_workers"]:
         raise CannotMove("its processes share memory with the program")
     if size > _MOST_BYTES_COMPARED and not arguments["num_workers"]:
         raise CannotMove(
