@@ -6,7 +6,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch.utils.data import DataLoader
 from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
@@ -38,6 +38,24 @@ def test_an_image_folder(storing, tmp_path, processes):
     storing.push(tmp_path)
     x, y = first_of_the_same(storing, DataLoader(images, 4, shuffle=True, num_workers=processes))
     assert x.device == y.device == storing
+
+
+def test_pillows_settings_come_along(storing, tmp_path, monkeypatch):
+    (path := tmp_path / "class" / "cut.jpg").parent.mkdir()
+    Image.frombytes("RGB", (40, 40), np.random.default_rng(0).bytes(4800)).save(path)
+    path.write_bytes(path.read_bytes()[:-200])
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    storing.push(tmp_path)
+    first_of_the_same(storing, DataLoader(ImageFolder(tmp_path, transforms.ToTensor())))
+
+
+def test_a_hugging_face_stream_and_tables_with_no_copy(storing, tmp_path):
+    datasets.Dataset.from_dict({"label": list(range(8))}).save_to_disk(tmp_path)
+    loaded = datasets.load_from_disk(tmp_path).with_format("torch")
+    with pytest.warns(RuntimeWarning, match="Arrow files"):
+        iter(storing.iterate(DataLoader(loaded)))
+    storing.push(tmp_path)
+    first_of_the_same(storing, DataLoader(loaded.to_iterable_dataset(2), 4, num_workers=1))
 
 
 def test_boxes_keep_their_format(storing):

@@ -139,6 +139,15 @@ def test_a_streamer_that_cancels_leaves_the_cache_at_its_token(dev):
     assert_plain(dev, made("llama"), run)
 
 
+def test_a_streamer_that_edits_a_criterion(dev):
+    def run(model):
+        limit = transformers.MaxLengthCriteria(100)
+        streamer = Streamer(lambda count: count == 4 and setattr(limit, "max_length", 0))
+        return generate(model, streamer=streamer, stopping_criteria=[limit])
+
+    assert_plain(dev, made("llama"), run)
+
+
 @pytest.mark.parametrize("way", ["hook", "processor", "criterion", "streamer"])
 def test_the_programs_own_code_sees_no_extra_step(dev, way):
     model = made("llama")

@@ -255,6 +255,9 @@ def test_a_batch_that_the_script_takes_to_be_on_the_cpu(storing, root):
     assert np.asarray(lengths).tolist() == lengths.numpy().tolist() == [1, 2, 3, 1]
     packed = pack_padded_sequence(torch.ones(4, 3, device=storing), lengths, True, False)
     assert (packed.batch_sizes.tolist(), type(packed.data)) == ([4, 2, 1], torch.Tensor)
+    lengths.to(storing).zero_()
+    noise = [torch.manual_seed(0) and torch.randint_like(x, 99) for x in (lengths, lengths.cpu())]
+    assert noise[0].tolist() == noise[1].tolist()
     lengths += torch.arange(4)
     assert lengths.tolist() == [1, 3, 5, 4]
     with pytest.raises(ValueError, match="read-only"):

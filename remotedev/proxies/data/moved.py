@@ -13,6 +13,10 @@ _REMEDY = (
     "both tensors."
 )
 _COPYING = "__repr__", "__reduce_ex__", "__deepcopy__", "__format__"
+_RANDOM = set(
+    """rand_like randn_like randint_like bernoulli multinomial normal poisson dropout dropout1d
+    dropout2d dropout3d bernoulli_ normal_ uniform_ random_ exponential_""".split()
+)
 _MISMATCHES = "same device", "CPU int64 tensor"
 
 
@@ -29,8 +33,11 @@ class Moved(Tensor):
                 args, kwargs = tree_map(_plain, (args, kwargs))
             return function(*args, **kwargs)
         with NoTorchFunction():
-            if name in _COPYING or name == "cuda" or (name == "to" and _names_device(args, kwargs)):
+            if name in _COPYING:
                 return function(*map(_plain, args), **kwargs)
+            if name == "cuda" or (name == "to" and _names_device(args, kwargs)):
+                result = function(given := _plain(args[0]), *args[1:], **kwargs)
+                return result.clone() if result is given else result  # An upload makes a copy.
             if name in ("numpy", "__array__"):
                 array = function(_on_cpu(args[0]), *args[1:], **kwargs)
                 array.flags.writeable = False  # A write would not reach the tensor.
@@ -41,6 +48,10 @@ class Moved(Tensor):
                 args = args[0], _on_cpu(args[1]), *args[2:]
             tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
             is_local = all(type(x) is Moved or x.is_cpu for x in tensors)
+            if is_local and name in _RANDOM and "device" not in kwargs:  # From the CPU's stream.
+                result = function(*map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
+                writes = name.endswith("_") or kwargs.get("inplace")
+                return args[0].copy_(result) if writes else result
             try:
                 result = function(*args, **kwargs)
             except RuntimeError as error:

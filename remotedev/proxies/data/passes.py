@@ -63,7 +63,8 @@ class Batches:
         With no `place`, the program takes its batches to be on the CPU.
         """
         self._source, self._on_return = source, on_return
-        self._place, self._mark = (place, _same) if place else (_same, moved.marked)
+        self._place: Callable[[Any], Any] = place or _same
+        self._mark: Callable[[Any], Any] = _same if place else moved.marked
         self._arguments = arguments_of(loader)
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         self._sampler: Any = (

@@ -199,7 +199,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
     safetensors.torch:save_file safetensors.numpy:save_file""": partial(_with_path, "write"),
 }
 _wrappers: dict[int, Any] = {}  # By the id of the original, which each keeps alive.
-_places: list[tuple[Any, str, Any]] = []  # Each owner and name that has an original.
+_places: list[tuple[Any, str, Any, Any]] = []  # An owner, a name, an original and its stand-in.
 _searched: set[str] = set()
 
 
@@ -225,20 +225,32 @@ def _search() -> None:
             *parents, name = path.split(".")
             owner = functools.reduce(getattr, parents, new[module]) if module in new else None
             if original := getattr(owner, name, None):
-                _wrappers.setdefault(id(original), _wrapped(original, handler))
-                _places.extend([(owner, name, original)] * len(parents))
+                wrapper = _wrappers.setdefault(id(original), _wrapped(original, handler))
+                if parents:
+                    _places.append((owner, name, original, wrapper))
     for name, each in new.items():
         # Python's importer uses the first two, and torch's compiler lists the builtins.
         if name not in ("posix", "_io") and not name.startswith((__package__, "torch._dynamo")):
             members = vars(each) if issubclass(type(each), type(builtins)) else {}
-            _places.extend((each, k, v) for k, v in list(members.items()) if id(v) in _wrappers)
+            for key, value in list(members.items()):
+                if id(value) in _wrappers:
+                    _places.append((each, key, value, _wrappers[id(value)]))
+                elif name in ("pathlib", "glob") and isinstance(value, type):
+                    _search_class(value)
+
+
+def _search_class(kind: type) -> None:
+    """Some versions of Python keep these functions in a class."""
+    for name, member in vars(kind).items():
+        if wrapper := _wrappers.get(id(getattr(member, "__func__", member))):
+            _places.append((kind, name, member, staticmethod(wrapper)))
 
 
 def _install() -> None:
     if not _searched.issuperset(list(sys.modules)):
         _search()
-    for owner, name, original in _places:
-        setattr(owner, name, _wrappers[id(original)])
+    for owner, name, _, wrapper in _places:
+        setattr(owner, name, wrapper)
 
 
 def watched(value: Any) -> Any:
@@ -261,7 +273,7 @@ def interposed(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         _watcher = None
-        for owner, name, original in _places:
+        for owner, name, original, _ in _places:
             setattr(owner, name, original)
 
 

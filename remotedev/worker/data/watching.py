@@ -19,6 +19,7 @@ _DEVICES = "/proc", "/sys", "/dev/null", "/dev/urandom", "/dev/stdout", "/dev/st
 # What these do is the business of the machine that they run on.
 _MACHINERY = "importlib._bootstrap", "_frozen_importlib", "linecache", "multiprocessing", "tempfile"
 _LOADERS = "torch.utils.data._utils.", "torch.utils.data.dataloader", f"{__package__}.loaders"
+_WORKER = __name__.rpartition("data.")[0]
 _TRACED_CALLS = 50_000
 
 
@@ -36,7 +37,7 @@ class Watcher:
         self._own = [*_DEVICES, *libraries, *layout.copies.values()]
         self._scratch: set[str] = set()
         self._refusals: list[Note] = []
-        self._calls = 0
+        self._calls, self._thread_lock = 0, threading.RLock()
 
     def note(self, kind: str, subject: str, value: int = 0) -> None:
         with self._locked():
@@ -53,11 +54,12 @@ class Watcher:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        fcntl.lockf(self._journal, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.lockf(self._journal, fcntl.LOCK_UN)
+        with self._thread_lock:  # The file's lock only keeps processes apart.
+            fcntl.lockf(self._journal, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._journal, fcntl.LOCK_UN)
 
     def refuse(self, reason: str) -> NoReturn:
         self.note("refused", reason)
@@ -69,7 +71,8 @@ class Watcher:
             return "thread"
         frame: FrameType | None = sys._getframe(1)
         while frame and not (name := str(frame.f_globals.get("__name__"))).startswith(_LOADERS):
-            if name.startswith(_MACHINERY):
+            is_worker = name.startswith(_WORKER) and not name.startswith(f"{_WORKER}data.")
+            if is_worker or name.startswith(_MACHINERY):
                 is_pool = name == "multiprocessing.pool"  # Its threads run the loading code.
                 return "" if is_pool else name
             frame = frame.f_back
@@ -129,7 +132,7 @@ class Watcher:
 
     def adopt_process(self) -> None:
         """For a loader's process, in which every thread is the loader's."""
-        self._others, self._calls = set(), 0
+        self._others, self._calls, self._thread_lock = set(), 0, threading.RLock()
         sys.settrace(self._trace)
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
