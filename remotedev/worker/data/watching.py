@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 from types import FrameType
@@ -138,21 +139,23 @@ class Watcher:
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "call":
             frame.f_trace_lines = False
-            self._calls += 1
+            # Imports make many calls, and come before the reading.
+            self._calls = 0 if frame.f_code.co_name == "<module>" else self._calls + 1
             if self._calls > _TRACED_CALLS:  # Such code would have missed by now.
                 sys.settrace(None)
-        elif event == "exception" and not argument[2].tb_next:
-            if frame.f_globals.get("__package__") != __package__:
+        elif event == "exception" and isinstance(argument[1], (OSError, RuntimeError)):
+            passed = (
+                each.f_globals.get("__package__") for each, _ in traceback.walk_tb(argument[2])
+            )
+            if __package__ not in passed:
                 self._check_error(argument[1])
         return self._trace
 
     def _check_error(self, error: BaseException) -> None:
-        if not isinstance(error, (OSError, RuntimeError)):
-            return
         text, layout = str(error), self.layout
         if any(each + os.sep in text for each in (*layout.copies, *layout.links)):
             says_missing = any(w in text.lower() for w in ("no such file", "open", "system error"))
-            if says_missing and not self.caller():
+            if (says_missing or isinstance(error, FileNotFoundError)) and not self.caller():
                 self.note("refused", f"compiled code misses an absolute path there ({text:.200})")
 
 
