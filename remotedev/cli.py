@@ -154,7 +154,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    options = _parser().parse_args(given)
+    target = getattr(options, "target", [])
+    if len(target) == 1 and "--" in given and given[given.index("--") + 1 :][:1] == target:
+        target.insert(0, "env")  # It is a launcher, and one word alone would be taken for a host.
     try:
         if options.command == "run":
             _run(options)

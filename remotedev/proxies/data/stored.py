@@ -1,9 +1,9 @@
 """`remotedev cache`: shows and clears what we store on a machine."""
 
-import sys
 from typing import Any
 
 from ...connecting import workers
+from ...connecting.options import target_from_words
 from . import asking
 
 
@@ -13,12 +13,8 @@ def _readable(nbytes: int) -> str:
 
 
 def report(target: list[str], options: dict[str, Any], clears: bool) -> None:
-    where: str | list[str] = target
-    # argparse drops the `--` that marks a launcher.
-    if len(target) == 1 and sys.argv[-2:] != ["--", *target]:
-        where = target[0] if "://" in target[0] else f"ssh://{target[0]}"
     weights = options.pop("cache", None) or ""
-    with workers.connect("cache", where, cache=False, **options) as worker:
+    with workers.connect("cache", target_from_words(target), cache=False, **options) as worker:
         [session] = [each for each in workers.open_sessions() if each.name == worker.name]
         stored = asking.ask(session, "storage:survey", weights, clears)
     for what, path, nbytes, is_in_use in stored:
