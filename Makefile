@@ -55,9 +55,9 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/python $(PYTEST) -m 'not slow' --ignore $(SAMPLES) $(ARGS)
 
-# The tests that start processes of their own, or move gigabytes.
+# The tests that start processes of their own, or move gigabytes. Many of them mostly wait.
 test-slow: $(VENV)/.ready
-	$(BIN)/python $(PYTEST) -m slow --ignore $(SAMPLES) $(ARGS)
+	$(BIN)/python $(PYTEST) -n 3 -m slow --ignore $(SAMPLES) $(ARGS)
 
 # Torch's own samples: at least one of every operator.
 test-samples: $(VENV)/.ready

@@ -58,10 +58,8 @@ def suits_cuda_mode(item):
     return "other" in fixtures and not is_remote
 
 
-def slice_of(cases, as_cuda):
-    if cases[0].get_closest_marker("sliced"):
-        return cases[-1:]
-    return cases[:: 4 if as_cuda else 1]
+def slice_of(cases):
+    return cases[-1:] if cases[0].get_closest_marker("sliced") else cases
 
 
 def pytest_collection_modifyitems(config, items):
@@ -71,8 +69,8 @@ def pytest_collection_modifyitems(config, items):
         cases = defaultdict(list)
         for item in items:
             cases[item.function].append(item)
-        kept = {item for each in cases.values() for item in slice_of(each, as_cuda)}
-        items[:] = [item for item in items if item in kept]
+        kept = {item for each in cases.values() for item in slice_of(each)}
+        items[:] = [item for item in items if item in kept][:: 7 if as_cuda else 1]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

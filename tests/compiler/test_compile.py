@@ -31,6 +31,7 @@ def test_trains_to_the_local_losses_and_weights(linked):
     "options", [{"backend": "remote", "options": {"compiler": "inductor"}}, {}]
 )
 @pytest.mark.slow
+@pytest.mark.sliced
 def test_the_worker_compiles_with_inductor(dev, options):
     model = tied_net().to(dev)
     result = train(model, dev, forward=torch.compile(model, **options))

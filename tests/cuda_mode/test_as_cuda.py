@@ -307,7 +307,6 @@ def test_no_local_kernel_gets_a_handle(tmp_path):
         for name, call in [
             ("rawlib", torch.ops.rawlib.for_cuda),
             ("rawlib", torch.ops.rawlib.for_all),
-            ("rawlib", rawlib.read),
             ("pylib", torch.ops.pylib.op),
             ("CuPy", lambda x: x.__cuda_array_interface__),
             ("DLPack", torch.to_dlpack),
@@ -315,6 +314,8 @@ def test_no_local_kernel_gets_a_handle(tmp_path):
             with pytest.raises(Exception, match=rf"{name}.*dev\\.run"):
                 call(x)
                 torch.cuda.synchronize()
+        with pytest.raises(ModuleNotFoundError, match="'rawlib' on the worker"):
+            rawlib.read(x)
         aten = torch.library.Library("aten", "IMPL")
         aten.impl("neg", lambda x: os.abort(), "CUDA")
         assert (-x).tolist() == [-1, -1]

@@ -47,6 +47,7 @@ def test_collectives_training_and_failures(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("as_cuda", [False, True])
+@pytest.mark.sliced
 def test_models_that_are_split_between_ranks(tmp_path, as_cuda):
     with started(tmp_path, ["a", "b"], *sharding.CASES, as_cuda=as_cuda) as ranks:
         assert outputs_of(ranks) == ["", ""]

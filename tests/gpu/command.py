@@ -5,12 +5,12 @@ import sys
 
 from .requirements import ROOT
 
-# With the operator samples and the timings, these reach every function of checks.py.
+# With the operator samples and the timings, these reach every function of checks.py that a CPU can.
 QUICK = [
     *("copies", "common_operators", "training", "seeds", "out_of_memory", "graphs", "tf32"),
     *("amp_training:mlp float16|transformer bfloat16", "compiling:remote", "step_times:mlp"),
     "samples:^(add|i0|empty|native_batch_norm|nn.functional.dropout)$",
-    *("triton_kernels:launches", "distributed:storage|collectives|ddp"),
+    "distributed:storage|collectives|ddp",
     *("samples_under_autocast:^mm$", "strided_samples:^sum$"),
 ]
 

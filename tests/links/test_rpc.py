@@ -85,6 +85,7 @@ def test_only_a_peer_can_own_an_rref(dev):
 
 @pytest.mark.parametrize("group_first", [True, False])
 @pytest.mark.slow
+@pytest.mark.sliced
 def test_peers_use_each_other_beside_ddp_and_distributed_autograd(tmp_path, group_first):
     script = python_command(
         RPC

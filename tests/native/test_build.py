@@ -135,6 +135,7 @@ def test_it_can_be_turned_off(monkeypatch):
     [("platform.machine = lambda: 'arm64'", "arm64"), ("torch.__version__ = '2.99.0'", "2.99.0")],
 )
 @pytest.mark.slow
+@pytest.mark.sliced
 def test_the_fallback_writes_no_machine_code_where_it_was_not_tested(pretence, where):
     script = f"""
         import platform

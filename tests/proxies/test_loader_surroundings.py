@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import random
 import sqlite3
-import sys
 import tempfile
 import warnings
 import zlib
@@ -23,6 +22,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from remotedev import cli
 from remotedev.proxies.data import loaders, stored
 from remotedev.tensors import targets
 
@@ -285,8 +285,7 @@ def test_a_launcher_of_one_word_is_no_host(monkeypatch):
         raise LookupError(where)
 
     monkeypatch.setattr(stored.workers, "connect", connect)
-    for words, expected in (["--", "env"], ["env"]), (["env"], "ssh://env"):
-        monkeypatch.setattr(sys, "argv", ["remotedev", "cache", *words])
+    for words, expected in (["--", "sh"], ["env", "sh"]), (["gpubox"], "ssh://gpubox"):
         with pytest.raises(LookupError) as raised:
-            stored.report(["env"], {}, False)
+            cli.main(["cache", *words])
         assert raised.value.args == (expected,)
