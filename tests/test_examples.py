@@ -57,7 +57,6 @@ def test_data_parallel_on_any_number_of_workers(workers):
 
 
 @pytest.mark.slow
-@pytest.mark.sliced
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])
 def test_with_a_process_for_each_rank(name):
     assert MATCHES in run_command(example(name)).stdout
