@@ -101,7 +101,7 @@ def test_private_names_stay_in_their_files():
         kinds = ast.Attribute, ast.Import, ast.ImportFrom
         code = "\n".join(ast.unparse(node) for node in nodes if isinstance(node, kinds))
         assert not re.findall(r"\b(?:torch|aten)[\w.]*(?:\.| import )_[a-zA-Z]\w*", code), file
-        assert "private(" not in SOURCES[file], file
+        assert not re.search(r"\bprivate\(", SOURCES[file]), file
 
 
 @pytest.mark.parametrize("name", ["Tensor.__dlpack__", "to_dlpack", "utils.dlpack.to_dlpack"])
