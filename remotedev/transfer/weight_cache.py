@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..ops.operators import Operator
 from ..ops.planning import Planner
-from ..protocol.tensors import has_parts, meta_of
+from ..protocol.tensors import has_parts, is_wrapper, meta_of
 from ..tensors import targets
 from ..tensors.storage import owner_of, session_of, tensor_over
 from . import origins, progress
@@ -94,7 +94,9 @@ class ModuleLoad(Load):
     @functools.cached_property
     def gradients(self) -> frozenset[int]:  # type: ignore[override]
         found = (each.grad for each in self._module.parameters() if each.is_leaf)
-        return frozenset(_memory_of(x) for x in found if x is not None and not has_parts(x))
+        return frozenset(
+            _memory_of(x) for x in found if x is not None and not (is_wrapper(x) or has_parts(x))
+        )
 
 
 _loads: list[Load] = []  # Outermost first.
@@ -160,7 +162,9 @@ def note_download(destination: Tensor, *, unchanged: bool) -> None:
 def keep_loaded(load: Load, tensors: Iterable[Any]) -> None:
     """These came from a file, and have turned out to be weights."""
     for tensor in tensors:
-        if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or has_parts(tensor):
+        if not isinstance(tensor, Tensor) or is_wrapper(tensor):  # A wrapper may refuse questions.
+            continue
+        if nn.parameter.is_lazy(tensor) or has_parts(tensor):
             continue
         if (session := session_of(tensor)) and session.pending_chunks and not session.ended:
             storage = tensor.untyped_storage()
