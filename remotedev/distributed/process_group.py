@@ -8,6 +8,7 @@ import inspect
 import sys
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..protocol.tensors import has_parts
 from ..protocol.trees import tensors_in
 from ..tensors import targets
 from ..tensors.targets import Target
-from . import forming
+from . import forming, sparse
 from .rank import Rank
 from .rendezvous import Rendezvous
 from .works import Joining, Queued
@@ -46,14 +47,24 @@ def _is_on_side_stream(device: torch.device) -> bool:
     return is_compiled() and torch.accelerator.current_stream(device.index).stream_id != 0
 
 
+def _require_dense(name: str, tensors: list[Tensor]) -> None:
+    if any(has_parts(x) and not (x.is_sparse and name.startswith("allreduce")) for x in tensors):
+        raise NotImplementedError(
+            f"{name.strip('_')} takes dense tensors, and only all_reduce takes sparse COO ones "
+            "too. Call to_dense() first, or pass the values() of a nested tensor."
+        )
+
+
 def _collective(method: Callable[..., Any]) -> Callable[..., Any]:
     """CPU tensors stay on the clients, if the group was asked for with Gloo."""
 
     @functools.wraps(method)
     def routed(group: "RemoteGroup", *args: Any, **kwargs: Any) -> Any:
-        if group.host is not None and all(x.is_cpu for x in tensors_in([args, [*kwargs.values()]])):
+        tensors = list(tensors_in([args, [*kwargs.values()]]))
+        if group.host is not None and all(x.is_cpu for x in tensors):
             work = getattr(group.host, method.__name__)(*args, **kwargs)
         else:
+            _require_dense(method.__name__, tensors)
             work = method(group, *args, **kwargs)
         if group.batch is not None:
             group.batch.append(work)
@@ -83,6 +94,7 @@ class _Receiving(dist.Work):
         posted = self._group.posted
         while self in posted:
             posted.remove(first := next(each for each in posted if each.lane == self.lane))
+            self._group.received[first.lane["peer"], first.lane["tag"]] += 1
             self._group.run("recv", None, first.tensor, **first.lane)
         return True
 
@@ -96,6 +108,8 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(rank, size)
         self.posted: list[_Receiving] = []
+        self.received: Counter[tuple[int, int]] = Counter()  # By peer and tag.
+        self._sent: Counter[tuple[int, int]] = Counter()  # Since the last barrier.
         self.host: Any = None  # Torch's own group, for CPU tensors.
         self.is_gloo = False  # Whether only Gloo was asked for, so that no worker may be needed.
         self.batch: list[Any] | None = None  # The works of the calls that are being coalesced.
@@ -144,8 +158,6 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     ) -> Queued:
         """`parts` are what a flat result is then split into."""
         given = [tensor for tensor in (source, result) if tensor is not None]
-        if any(map(has_parts, given)):
-            raise NotImplementedError(f"{name} takes dense tensors. Call to_dense() first.")
         places = [tensor.device for tensor in given if not tensor.is_cpu]
         member = self._join(places[0] if places else None)
         device = member.target.local
@@ -187,12 +199,17 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
         works = []
         for tensor in tensors:
-            dense = tensor.to_dense() if tensor.is_sparse else tensor  # An embedding's gradient.
-            op, source = _reduction(opts, dense)
-            works.append(self.run("all_reduce", source, dense, opts, op=op))
-            if tensor.is_sparse:
-                tensor.detach().copy_(dense.to_sparse(tensor.sparse_dim()))
+            if not tensor.is_sparse:
+                op, source = _reduction(opts, tensor)
+                works.append(self.run("all_reduce", source, tensor, opts, op=op))
+            elif opts is None or opts.reduceOp == dist.ReduceOp.SUM:
+                sparse.sum_in_place(tensor, self.size(), self._gather_now)
+            else:
+                raise ValueError("sparse all_reduce works only with ReduceOp.SUM. Call to_dense().")
         return Queued(tensors, works)
+
+    def _gather_now(self, results: list[Tensor], source: Tensor) -> None:
+        self.allgather([results], [source]).wait()
 
     @_collective
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
@@ -304,7 +321,9 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
 
     @_collective
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
-        return self.run("send", tensors[0], peer=peer, tag=tag)
+        work = self.run("send", tensors[0], peer=peer, tag=tag)
+        self._sent[peer, tag] += 1
+        return work
 
     @_collective
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
@@ -323,12 +342,26 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
         return Queued([], works)
 
     def barrier(self, opts: Any = None) -> Any:
+        while self._sent:
+            self._rendezvous.note_sends(*self._sent.popitem())
         if self.is_gloo:
-            return self.host.barrier(*filter(None, [opts]))
+            work = self.host.barrier(*filter(None, [opts]))
+            if self.posted:
+                work.wait()
+                self._receive_what_was_sent()
+            return work
         member = self._join(next(iter(opts.device_ids), None) if opts and TYPE.is_cuda else None)
         member.run("barrier")
         member.target.session.synchronize()
+        self._receive_what_was_sent()
         return Queued([], [])
+
+    def _receive_what_was_sent(self) -> None:
+        """Any other `irecv` stays out of the queue, as its send may depend on later work."""
+        for each in self.posted[:]:
+            peer, tag = each.lane["peer"], each.lane["tag"]
+            if self.received[peer, tag] < self._rendezvous.sends_from(peer, tag):
+                each.wait()
 
     def shutdown(self) -> None:
         """The other ranks may still need this one's queued work."""

@@ -39,6 +39,13 @@ class Rendezvous:
         ):
             time.sleep(0.005)
 
+    def note_sends(self, lane: tuple[int, int], count: int) -> None:
+        """`lane` is the peer and the tag."""
+        self._store.add(f"remotedev/sent/{self._rank}/{lane[0]}/{lane[1]}", count)
+
+    def sends_from(self, peer: int, tag: int) -> int:
+        return int(self._store.add(f"remotedev/sent/{peer}/{self._rank}/{tag}", 0))
+
     def decline(self) -> None:
         reason = "it left without taking part in the group's first call, as every rank must"
         self._store.set(f"remotedev/{next(self._rounds)}/{self._rank}", json.dumps([None, reason]))

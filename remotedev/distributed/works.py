@@ -1,5 +1,7 @@
 """What a collective returns. Waiting for it is a queued command, so the client goes on."""
 
+import datetime
+import time
 from typing import Any
 
 import torch
@@ -8,7 +10,9 @@ from torch import distributed as dist
 
 from .. import internals
 from ..session.session import Session
-from ..wire.messages import AwaitCollectives
+from ..wire.messages import AwaitCollectives, QueryCollective
+
+_POLL_SECONDS = 0.002
 
 
 class Joining:
@@ -19,6 +23,9 @@ class Joining:
         if number and internals.backward_pass() != -1:
             # DDP and FSDP never call `wait`, and all ranks must know of a failure before a step.
             internals.after_backward(self.wait)
+
+    def is_completed(self) -> bool:
+        return not self._number or self._session.ask(QueryCollective(self._number))
 
     def wait(self) -> None:
         if number := self._number:
@@ -32,13 +39,26 @@ class Queued(dist.Work):
         self._results, self._works = results, works
         self._kept = kept  # The worker would wait for the collective before it freed these.
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """As with NCCL, only a timeout makes the client wait."""
+        if timeout:
+            deadline = time.monotonic() + timeout.total_seconds()
+            while not self.is_completed():
+                if time.monotonic() > deadline:
+                    raise RuntimeError(
+                        f"Operation timed out! A collective took over {timeout.total_seconds():g} "
+                        "s, and is still under way. Check that every rank calls it, or wait again."
+                    )
+                time.sleep(_POLL_SECONDS)
         for work in self._works:
             work.wait()
         self._kept = None
         return True
 
-    is_completed = is_success = synchronize = block_current_stream = wait  # type: ignore[assignment]
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works) and self.wait()
+
+    is_success = synchronize = block_current_stream = wait  # type: ignore[assignment]
 
     def result(self) -> list[Tensor]:
         return self._results

@@ -504,6 +504,14 @@ class EndCapture(Request[None]):
 
 
 @dataclass
+class QueryCollective(Request[bool]):
+    """Whether it has ended, well or not."""
+
+    ignores_errors = True
+    number: int
+
+
+@dataclass
 class DescribeHost(Request[dict[str, Any]]):
     """The first of four steps that form a group. No earlier error may keep a rank from one."""
 

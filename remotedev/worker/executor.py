@@ -43,6 +43,7 @@ _CHECKS = ("aten::_linalg_check_errors",)
 # These run beside collectives. Any other message may reach any tensor, so it waits for them all.
 _BESIDE_COLLECTIVES = (
     *(m.Collective, m.AwaitCollectives, m.ResizeStorage),  # They wait for what they need.
+    m.QueryCollective,
     *(m.Define, m.DefineGraph, m.DefineKernel, m.StoreObject, m.Bind, m.FollowSettings),
     *(m.RecordEvent, m.ProfilerMark, m.QueryDevice, m.ChooseAttention, m.HasOperator),
     *(m.GetRandom, m.SetRandom, m.KeepRandom, m.SeedAll, m.ListCache),
@@ -122,6 +123,7 @@ class Executor:
             m.Replay: self._replay,
             m.Collective: Collectives(store, failures, flights, self._fail).run,
             m.AwaitCollectives: lambda c: flights.join(c.numbers),
+            m.QueryCollective: _plain(lambda r: flights.has_ended(r.number)),
             m.ResizeStorage: self._resize,
             m.DescribeHost: _plain(lambda r: member.describe(name, r.device)),
             m.OpenGroup: _plain(self._open_group),

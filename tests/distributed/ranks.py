@@ -4,6 +4,7 @@ The oracle is the same arithmetic, or the same training, in this one process.
 """
 
 import copy
+import datetime
 import os
 import signal
 import sys
@@ -96,6 +97,53 @@ def collectives(dev, rank, size):
     assert grown["bytes_sent"] + grown["bytes_received"] < 5000
 
 
+def sparse(dev, rank, size):
+    def entries_of(each):  # Row 4 sums to zero, and rank 2 has nothing.
+        rows = [[each, 3, 3, 4], [each, 4], []][each]
+        values = torch.tensor([[1.0, 2, 3, 5], [7.0, -5], []][each])
+        return torch.sparse_coo_tensor([rows], values.outer(torch.ones(2)), (6, 2))
+
+    expected = sum(map(entries_of, range(1, size)), entries_of(0)).coalesce()
+    for device in dev, "cpu":
+        work = dist.all_reduce(x := entries_of(rank).to(device), async_op=True)
+        for result in x, work.get_future().wait()[0]:
+            assert_same(
+                [result.indices(), result.values()], [expected.indices(), expected.values()]
+            )
+
+    x, dense = entries_of(rank).to(dev), torch.ones(6, 2, device=dev)
+    with pytest.raises(ValueError, match="SUM"):
+        dist.all_reduce(x, dist.ReduceOp.MAX)
+    with pytest.raises(RuntimeError, match="shapes"):
+        dist.all_reduce(torch.ones(1 + rank, device=dev).to_sparse())
+    for call in (
+        lambda: dist.all_reduce(dense.to_sparse_csr()),
+        lambda: dist.broadcast(x, 0),
+        lambda: dist.reduce(x, 0),
+        lambda: dist.all_gather([x] * size, dense),
+        lambda: dist.reduce_scatter(dense, [x] * size),
+        lambda: dist.all_to_all([x] * size, [dense] * size),
+        lambda: dist.irecv(x, (rank + 1) % size),
+    ):
+        with pytest.raises(NotImplementedError, match="to_dense"):
+            call()
+
+    model = DistributedDataParallel(nn.Embedding(4, 1, sparse=True).to(dev))
+    model(torch.tensor([rank, 3], device=dev)).sum().backward()
+    assert_same(model.module.weight.grad.to_dense(), torch.tensor([[1 / size]] * 3 + [[1.0]]))
+
+
+def receives_at_a_barrier(dev, rank, size):
+    """One is sent before the barrier, and the other only after it."""
+    early, late = torch.zeros(2, 1, device=dev)
+    works = [dist.irecv(each, (rank - 1) % size) for each in (early, late)]
+    for value, buffer in (1.0, early), (2.0, late):
+        dist.send(torch.tensor([value], device=dev), (rank + 1) % size)
+        dist.barrier()
+        assert buffer.item() == value
+    assert all(work.wait() for work in works)
+
+
 def overlap(dev, rank, size):
     """Rank 1 starts its part only once rank 0 has done later work."""
     store = dist.distributed_c10d._get_default_store()
@@ -107,10 +155,15 @@ def overlap(dev, rank, size):
     with torch.Stream(dev):  # As FSDP prefetches.
         dist.broadcast(aside := torch.full((1,), rank, device=dev), 1)
     assert other.add_(1).sum().item() == 8
-    store.set("went on", "")
+    if rank == 0:
+        assert not works[0].is_completed()
+        with pytest.raises(RuntimeError, match="timed out"):
+            works[0].wait(datetime.timedelta(milliseconds=10))
+        store.set("went on", "")
     assert works[0].get_future().value()[0].tolist() == [size] * 4  # A use waits by itself.
     assert aside.item() == 1
-    works[1].wait()
+    assert works[1].wait(datetime.timedelta(seconds=100))
+    assert works[1].is_completed()
     assert [part[0].item() for part in parts] == list(range(size))
 
     with pytest.raises(IndexError):
@@ -129,6 +182,19 @@ def overlap(dev, rank, size):
         first.wait()
         dev.synchronize()
     assert x[0].item() == size
+
+    # A refusal names no op, and is passed on like any other error.
+    with pytest.raises(RuntimeError, match="different collectives"):
+        dist.all_reduce(torch.ones(1 + rank, device=dev))
+        if rank == 0:
+            dev.synchronize()
+        else:
+            dist.all_reduce(x)
+            dev.synchronize()
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="different collectives"):
+            dist.all_reduce(x)
+            dev.synchronize()
 
 
 def on_gloo(dev, rank, size):

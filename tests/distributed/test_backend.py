@@ -40,7 +40,8 @@ def outputs_of(ranks):
 
 @pytest.mark.slow
 def test_collectives_training_and_failures(tmp_path):
-    names = "collectives", "training", "overlap", "on_gloo", "failures", "ports", "death"
+    names = "collectives", "sparse", "receives_at_a_barrier", "training", "overlap", "on_gloo"
+    names += "failures", "ports", "death"
     with started(tmp_path, ["a", "b", "c"], *names) as ranks:
         assert outputs_of(ranks) == ["127.0.0.1"] * 3
 

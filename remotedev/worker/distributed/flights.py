@@ -55,6 +55,13 @@ class Flights:
         """The outcomes that this thread has yet to learn."""
         return [each.outcome for each in self.flying if each.thread == self._failures.thread]
 
+    def has_ended(self, number: int) -> bool:
+        return all(
+            each.has_succeeded() or (each.outcome.done() and each.outcome.exception())
+            for each in self.flying
+            if each.command.number == number
+        )
+
     def join(self, numbers: list[int]) -> None:
         self._join(each for each in self.flying if each.command.number in numbers)
 

@@ -116,12 +116,18 @@ class Member:
         if error is None:
             return None
         origin = error.get("on", "")
-        brief = {key: value for key, value in error.items() if key in ("id", "op")}
-        return brief | {
-            "classes": error["classes"][:6],
-            "message": error["message"][:600],
-            "on": origin if " (rank " in origin else f"{self.names[self.rank]} (rank {self.rank})",
-        }
+        brief = {key: value for key, value in error.items() if key == "id"}
+        return (
+            brief
+            | {
+                "op": error.get("op", "a collective"),  # A refusal names none.
+                "classes": error["classes"][:6],
+                "message": error["message"][:600],
+                "on": origin
+                if " (rank " in origin
+                else f"{self.names[self.rank]} (rank {self.rank})",
+            }
+        )
 
     def vote(self, error: ErrorReport | None, description: str) -> None:
         """Every rank takes part. Raises Refused on all, unless all are ready for the same call."""
