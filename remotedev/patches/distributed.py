@@ -1,5 +1,6 @@
 """What `torch.distributed` needs replaced. Our backend is also what "nccl" means in CUDA mode."""
 
+import functools
 import hashlib
 import inspect
 import weakref
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 
 from .. import internals
+from ..distributed import passes
 from ..distributed.backend import NAME
 from ..native.base import TYPE
-from .patch import around
+from .patch import Patch, apply, around
 
 _GPU_STATE_BYTES = 16
 _TWISTER_START, _TWISTER_WORDS = 24, 624  # In a CPU generator's state. A seed has too few bits.
@@ -30,7 +32,10 @@ def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     call.arguments["backend"] = torch.distributed.Backend(NAME)
     group, store = original(*call.args, **call.kwargs)
     if store is not None:  # This rank is in it.
-        internals.rename_group_backend(group, "nccl" if asked == "undefined" else asked)
+        _patch_fsdp()
+        name, c10d = "nccl" if asked == "undefined" else asked, torch.distributed.distributed_c10d
+        internals.rename_group_backend(group, name)
+        c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(c10d.Backend(name)))
         if "gloo" in named:
             group.host = internals.gloo_for_cpu(group, store, call.arguments["timeout"])
         group.is_gloo = is_gloo
@@ -76,3 +81,106 @@ def random_offset(original: Any) -> property:
         self.state[_TWISTER_START : _TWISTER_START + len(words)] = words
 
     return property(get, put)
+
+
+@around
+def _fsdp2_forward(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+    if state._is_root and passes.is_next_forward(state._device):
+        record, shared = passes.of(state._comm_ctx), state._state_ctx
+        was_cut_short = shared.post_backward_final_callback_queued
+        if was_cut_short and not hasattr(state, "_reset_iter_state"):
+            raise passes.cannot_go_on()
+        if was_cut_short or record.has_failed:
+            _reset_fsdp2(state)
+            record.restart()
+    return original(state, *args, **kwargs)
+
+
+def _reset_fsdp2(root: Any) -> None:
+    """Drops what it has gathered, and the unreduced gradients, which `zero_grad` cannot reach."""
+    if hasattr(root, "_reset_iter_state"):
+        root._reset_iter_state()
+    for state in root._state_ctx.all_states:
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            group._to_sharded()
+            group._partial_reduce_output = None
+            for each in group.fsdp_params:
+                each.unsharded_accumulated_grad = each.grad_offload_event = None
+                if hasattr(each, "_unsharded_param"):
+                    each._unsharded_param.grad = None
+
+
+@around
+def _fsdp2_gathered(original: Any, group: Any) -> None:
+    is_gathering = group._all_gather_result is not None
+    original(group)
+    if is_gathering:
+        passes.of(group.comm_ctx).watch(group.device)
+
+
+@around
+def _fsdp2_backward(original: Any, group: Any, *args: Any) -> None:
+    original(group, *args)
+    is_reduced = group.reduce_grads and group.all_reduce_grads
+    passes.of(group.comm_ctx).watch(group.device, accumulates=not is_reduced)
+
+
+@around
+def _fsdp1_init(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    if model.compute_device.type == TYPE.name:
+        model.limit_all_gathers = False
+
+
+@around
+def _fsdp1_forward(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if model._is_root and passes.is_next_forward(model.compute_device):
+        if vars(model).get("_post_backward_callback_queued"):
+            raise passes.cannot_go_on()
+        if (record := passes.of(model._exec_order_data)).has_failed:
+            record.restart()
+    return original(model, *args, **kwargs)
+
+
+@around
+def _fsdp1_backward(original: Any, state: Any, *args: Any) -> None:
+    original(state, *args)
+    record = passes.of(state._exec_order_data)
+    record.watch(state.compute_device, accumulates=not state._sync_gradients)
+
+
+@around
+def _zero_grad(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        passes.end_accumulation()
+    return original(*args, **kwargs)
+
+
+_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_"
+_RESTARTS = "a pass that a late error spoiled must not reach the next"
+_NOTES = "a late error may spoil its result"
+_FSDP_PATCHES = [
+    Patch(f"{_FSDP2}state:FSDPState._pre_forward", _RESTARTS, _fsdp2_forward),
+    Patch(f"{_FSDP2}param_group:FSDPParamGroup.wait_for_unshard", _NOTES, _fsdp2_gathered),
+    Patch(f"{_FSDP2}param_group:FSDPParamGroup.post_backward", _NOTES, _fsdp2_backward),
+    Patch(
+        "torch.distributed.fsdp:FullyShardedDataParallel.__init__",
+        "its rate limiter would raise a late error in mid-pass, and a worker frees memory in order",
+        _fsdp1_init,
+    ),
+    Patch("torch.distributed.fsdp:FullyShardedDataParallel.forward", _RESTARTS, _fsdp1_forward),
+    Patch("torch.distributed.fsdp._runtime_utils:_post_backward_hook", _NOTES, _fsdp1_backward),
+    Patch(
+        "torch.distributed.fsdp._runtime_utils:torch.optim.Optimizer.zero_grad "
+        "torch.distributed.fsdp._runtime_utils:nn.Module.zero_grad",
+        "once FSDP is imported, it gives up the gradients that a late error may have cost",
+        _zero_grad,
+    ),
+]
+
+
+@functools.cache
+def _patch_fsdp() -> None:
+    """A program with no group on a remote device is spared these."""
+    apply(_FSDP_PATCHES)

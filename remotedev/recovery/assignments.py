@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from .undo import Saved, Undo, saved
 
 T = TypeVar("T")
 _ATTRIBUTES = {"data": "data", "grad": "grad", "_grad": "grad"}
+# It moves data and gradients in step with its own state, which no late error takes back.
+_FSDP = "torch.distributed.fsdp."
 
 
 class _Tracked:
@@ -87,9 +90,19 @@ def _note(place: Any, name: str, old: Tensor | None, new: Any) -> None:
         journal.add(session, Assignment(place, name, saved(old, session)))
 
 
+def _is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # Autograd refuses some views whose base has been written since.
+        return False
+
+
 def _note_attribute(tensor: Tensor, name: str, value: Any) -> None:
+    assigner = sys._getframe(1).f_back
+    if assigner and str(assigner.f_globals.get("__name__")).startswith(_FSDP):
+        return
     with internals.NoTorchFunction():
-        if name == "data" or tensor.is_leaf:
+        if name == "data" or _is_leaf(tensor):
             _note(tensor, name, tensor.data if name == "data" else tensor.grad, value)
 
 
@@ -155,7 +168,7 @@ def drop_new_gradients(undo: Undo) -> None:
     for tensor in (*_unfrozen_tensors(), *(each.get() for each in _tracked.copy().values())):
         if (
             tensor is not None
-            and tensor.is_leaf
+            and _is_leaf(tensor)
             and undo.made.intersection(undo.handles(tensor.grad))
         ):
             if undo.is_older(tensor) or undo.has_failed(tensor.grad):
@@ -167,7 +180,7 @@ def watch_freeze(original: Callable[[], None]) -> Callable[[], None]:
     def freeze() -> None:
         with internals.NoTorchFunction():
             for tensor in _unfrozen_tensors():
-                if tensor.is_leaf and tensor.device.type == targets.TYPE.name:
+                if _is_leaf(tensor) and tensor.device.type == targets.TYPE.name:
                     _track(tensor)
         original()
 

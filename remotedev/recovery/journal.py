@@ -23,6 +23,15 @@ class Entry:
     size = 1
 
 
+class Notice(Entry):
+    """For state that cannot be put back. `tell` is called if a failure came before this."""
+
+    __slots__ = ("tell",)
+
+    def __init__(self, tell: Callable[[], object]) -> None:
+        self.tell = tell
+
+
 def add(session: Session, entry: Entry) -> None:
     thread = session.thread()
     entry.end = session.position()

@@ -14,7 +14,7 @@ from ..session.session import Session
 from ..session.waits import user_frame
 from . import assignments
 from .assignments import Assignment, Backward
-from .journal import Step
+from .journal import Notice, Step
 from .undo import Undo
 
 _SWALLOWING = ("logging", "loguru", "reprlib")  # They catch whatever formatting a value raises.
@@ -84,6 +84,9 @@ def _is_good_move(entry: object, undo: Undo) -> bool:
 
 
 def _revert(entries: list[object], undo: Undo) -> None:
+    for entry in entries:
+        if isinstance(entry, Notice):
+            entry.tell()
     earliest: dict[tuple[int, str], Assignment] = {}
     for entry in reversed(entries):
         if isinstance(entry, Assignment):

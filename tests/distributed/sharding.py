@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from ..support import assert_same, bad_lookup
 
 CASES = "fsdp2", "fsdp2_memory", "fsdp2_failure", "fsdp1", "random_shards", "tensor_parallel"
+CASES += "skipped_steps", "lost_accumulation", "fsdp1_offloaded_failure", "fsdp1_state_dicts"
 CASES += "pipeline", "hooks", "compiled", "checkpoints"
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -87,15 +88,97 @@ def fsdp2_failure(dev, rank, size):
     assert_same(whole(fit(model, data)), trained(), **CLOSE)
 
 
-def fsdp1(dev, rank, size):
+def with_root_weights(dev, **options):
+    """The root keeps the last layer, as a language model keeps its head."""
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = network(), init_device_mesh(dev.type, (dist.get_world_size(),))
+    fully_shard(model[2], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def wrapped(dev, **options):
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
     policy = ModuleWrapPolicy([nn.Linear])
-    model = FullyShardedDataParallel(
-        network(), auto_wrap_policy=policy, device_id=torch.device(dev)
+    return FullyShardedDataParallel(
+        network(), auto_wrap_policy=policy, device_id=torch.device(dev), **options
     )
-    assert_same(whole(fit(model, batches()[:, rank::size].to(dev))), trained(), **CLOSE)
+
+
+def fsdp1(dev, rank, size):
+    model = fit(wrapped(dev), batches()[:, rank::size].to(dev))
+    assert_same(whole(model), trained(), **CLOSE)
+
+
+def fail_in_the_loss(model, x, optimizer=None):
+    """On rank 1 alone, so that the others are well into backward when they hear of it."""
+    with pytest.raises(IndexError):
+        labels = torch.full((len(x),), 99 * dist.get_rank(), device=x.device)
+        loss = nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        if optimizer:
+            optimizer.step()
+        loss.item()
+
+
+def skipped_steps(dev, rank, size):
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    data = batches()[:, rank::size].to(dev)
+    for model in (
+        with_root_weights(dev),
+        with_root_weights(dev, offload_policy=CPUOffloadPolicy()),
+        wrapped(dev),
+        wrapped(dev, use_orig_params=True),
+    ):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for x in data:
+            optimizer.zero_grad()
+            fail_in_the_loss(model, x, optimizer)
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        state = model.state_dict().items()
+        state = {k: x.to(dev).full_tensor() if hasattr(x, "full_tensor") else x for k, x in state}
+        assert_same(state, trained(), **CLOSE)
+
+
+def lost_accumulation(dev, rank, size):
+    data = batches()[:, rank::size].to(dev)
+    second, first = with_root_weights(dev), wrapped(dev)
+    second.set_requires_gradient_sync(False)
+    second(data[0]).sum().backward()
+    second.set_requires_gradient_sync(True)
+    with first.no_sync():
+        first(data[0]).sum().backward()
+    for model in second, first:
+        fail_in_the_loss(model, data[0])
+        with pytest.raises(RuntimeError, match="zero_grad"):
+            model(data[0])
+    for model in second, first:
+        assert_same(whole(fit(model, data)), trained(), **CLOSE)
+
+
+def fsdp1_offloaded_failure(dev, rank, size):
+    from torch.distributed.fsdp import CPUOffload
+
+    model, x = wrapped(dev, cpu_offload=CPUOffload(True)), batches()[0].to(dev)
+    fail_in_the_loss(model, x)
+    with pytest.raises(RuntimeError, match="load a checkpoint"):
+        model(x)
+
+
+def fsdp1_state_dicts(dev, rank, size):
+    from torch.distributed.fsdp import StateDictType
+
+    source = fit(wrapped(dev), batches()[:, rank::size].to(dev))
+    for kind in StateDictType.SHARDED_STATE_DICT, StateDictType.LOCAL_STATE_DICT:
+        model = wrapped(dev)
+        with source.state_dict_type(source, kind), model.state_dict_type(model, kind):
+            model.load_state_dict(source.state_dict())
+        assert_same(whole(model), trained(), **CLOSE)
 
 
 def random_shards(dev, rank, size):
@@ -171,6 +254,7 @@ def checkpoints(dev, rank, size):
 
     backend = "cpu:gloo,cuda:nccl" if dev.type == "cuda" else "cpu:gloo,remote:remote"
     group, model = group_with_gloo(backend), sharded(network(), dev)
+    assert dist.get_backend_config(group) == backend
     dist.broadcast_object_list(folder := [tempfile.mkdtemp() if rank == 0 else None])
     saving = dcp.async_save(model.state_dict(), checkpoint_id=folder[0], process_group=group)
     fit(model, batches()[:, rank::size].to(dev))
