@@ -162,16 +162,22 @@ def _unfrozen_tensors() -> Iterator[Tensor]:
     return itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
 
 
+def _inner_tensors(tensor: Any) -> list[Any]:
+    """A wrapper, such as a DTensor, has no storage of its own."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [tensor]
+
+
 def drop_new_gradients(undo: Undo) -> None:
     """A local program would never have got as far as making them."""
     # Nothing leads from a gradient to its parameter, so all objects are searched.
     for tensor in (*_unfrozen_tensors(), *(each.get() for each in _tracked.copy().values())):
-        if (
-            tensor is not None
-            and _is_leaf(tensor)
-            and undo.made.intersection(undo.handles(tensor.grad))
-        ):
-            if undo.is_older(tensor) or undo.has_failed(tensor.grad):
+        if tensor is None or not _is_leaf(tensor):
+            continue
+        for part in _inner_tensors(tensor.grad):
+            is_new = undo.made.intersection(undo.handles(part))
+            if is_new and (undo.is_older(tensor) or undo.has_failed(part)):
                 tensor.grad = None
 
 

@@ -24,11 +24,11 @@ class Entry:
 
 
 class Notice(Entry):
-    """For state that cannot be put back. `tell` is called if a failure came before this."""
+    """For state that cannot be put back. If a failure came before it, `tell` ends the undo."""
 
     __slots__ = ("tell",)
 
-    def __init__(self, tell: Callable[[], object]) -> None:
+    def __init__(self, tell: Callable[[Undo], object]) -> None:
         self.tell = tell
 
 

@@ -84,9 +84,6 @@ def _is_good_move(entry: object, undo: Undo) -> bool:
 
 
 def _revert(entries: list[object], undo: Undo) -> None:
-    for entry in entries:
-        if isinstance(entry, Notice):
-            entry.tell()
     earliest: dict[tuple[int, str], Assignment] = {}
     for entry in reversed(entries):
         if isinstance(entry, Assignment):
@@ -100,6 +97,9 @@ def _revert(entries: list[object], undo: Undo) -> None:
     undo.carry_out()
     if any(isinstance(entry, Backward) for entry in entries):
         assignments.drop_new_gradients(undo)
+    for entry in entries:
+        if isinstance(entry, Notice):
+            entry.tell(undo)
 
 
 def _warn_of_skipped_writes() -> None:

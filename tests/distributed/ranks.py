@@ -131,6 +131,13 @@ def sparse(dev, rank, size):
     model = DistributedDataParallel(nn.Embedding(4, 1, sparse=True).to(dev))
     model(torch.tensor([rank, 3], device=dev)).sum().backward()
     assert_same(model.module.weight.grad.to_dense(), torch.tensor([[1 / size]] * 3 + [[1.0]]))
+    model.zero_grad()
+    loss = model(torch.tensor([3], device=dev)).sum()
+    with pytest.raises(IndexError):
+        bad_lookup(dev)
+        loss.backward()
+    with pytest.raises(RuntimeError, match="Wrap the module in DDP again"):
+        model(torch.tensor([3], device=dev))
 
 
 def receives_at_a_barrier(dev, rank, size):

@@ -132,15 +132,19 @@ def skipped_steps(dev, rank, size):
         with_root_weights(dev, offload_policy=CPUOffloadPolicy()),
         wrapped(dev),
         wrapped(dev, use_orig_params=True),
+        nn.parallel.DistributedDataParallel(network().to(dev)),
+        nn.parallel.DistributedDataParallel(network().to(dev), gradient_as_bucket_view=True),
     ):
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-        for x in data:
-            optimizer.zero_grad()
+        for x in data:  # The error comes before `zero_grad`, so that only its undo clears them.
             fail_in_the_loss(model, x, optimizer)
-            optimizer.zero_grad()
+            with pytest.raises(IndexError):  # Before any weights are gathered.
+                model(bad_lookup(dev)).cpu()
             model(x).square().mean().backward()
             optimizer.step()
-        state = model.state_dict().items()
+            optimizer.zero_grad()
+        is_replica = isinstance(model, nn.parallel.DistributedDataParallel)
+        state = (model.module if is_replica else model).state_dict().items()
         state = {k: x.to(dev).full_tensor() if hasattr(x, "full_tensor") else x for k, x in state}
         assert_same(state, trained(), **CLOSE)
 
@@ -151,14 +155,17 @@ def lost_accumulation(dev, rank, size):
     second.set_requires_gradient_sync(False)
     second(data[0]).sum().backward()
     second.set_requires_gradient_sync(True)
-    with first.no_sync():
-        first(data[0]).sum().backward()
-    for model in second, first:
+    replica = nn.parallel.DistributedDataParallel(network().to(dev))
+    for model in first, replica:
+        with model.no_sync():
+            model(data[0]).sum().backward()
+    for model in second, first, replica:
         fail_in_the_loss(model, data[0])
         with pytest.raises(RuntimeError, match="zero_grad"):
             model(data[0])
     for model in second, first:
         assert_same(whole(fit(model, data)), trained(), **CLOSE)
+    assert_same(whole(fit(replica, data).module), trained(), **CLOSE)
 
 
 def fsdp1_offloaded_failure(dev, rank, size):
