@@ -23,6 +23,15 @@ class Entry:
     size = 1
 
 
+class Notice(Entry):
+    """For state that cannot be put back. If a failure came before it, `tell` ends the undo."""
+
+    __slots__ = ("tell",)
+
+    def __init__(self, tell: Callable[[Undo], object]) -> None:
+        self.tell = tell
+
+
 def add(session: Session, entry: Entry) -> None:
     thread = session.thread()
     entry.end = session.position()

@@ -14,7 +14,7 @@ from ..session.session import Session
 from ..session.waits import user_frame
 from . import assignments
 from .assignments import Assignment, Backward
-from .journal import Step
+from .journal import Notice, Step
 from .undo import Undo
 
 _SWALLOWING = ("logging", "loguru", "reprlib")  # They catch whatever formatting a value raises.
@@ -97,6 +97,9 @@ def _revert(entries: list[object], undo: Undo) -> None:
     undo.carry_out()
     if any(isinstance(entry, Backward) for entry in entries):
         assignments.drop_new_gradients(undo)
+    for entry in entries:
+        if isinstance(entry, Notice):
+            entry.tell(undo)
 
 
 def _warn_of_skipped_writes() -> None:
