@@ -60,13 +60,20 @@ class Worker:
             raise error
 
     def _end(self) -> Exception | None:
+        session = self._session
+        kept, session.kept = session.kept, None
         if self._options.keep:
-            return self._session.close(
-                f"worker {self.name!r} was closed, and has only what is in dev.kept. Connect "
-                "again with keep= to get that.",
-                0 if self._session.link.is_down else _KEPT_PATIENCE,
-            )
-        return self._session.close(
+            patience = 0 if session.link.is_down else _KEPT_PATIENCE
+            try:
+                unsaved = kept.leave() if kept and patience and not session.ended else None
+            finally:
+                late = session.close(
+                    f"worker {self.name!r} was closed, and has only what is in dev.kept. Connect "
+                    "again with keep= to get that.",
+                    patience,
+                )
+            return unsaved or late
+        return session.close(
             f"worker {self.name!r} was closed, and its tensors are gone. Copy results to the CPU "
             "before closing a worker, and start it again to make new ones."
         )

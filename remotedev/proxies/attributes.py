@@ -60,6 +60,9 @@ class Copies:
     def forget(self, key: Key) -> None:
         self._copies.pop(key, None)
 
+    def are_edited(self) -> bool:
+        return any(_contents(copy.value, id) != copy.exact for copy in self._copies.values())
+
     def send_edits(self, call: Callable[..., Any]) -> None:
         """`call` takes a node's number, the name of a worker function, and its arguments."""
         if self._is_sending:

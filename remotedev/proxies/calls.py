@@ -95,6 +95,9 @@ def start(
     )
     settings.follow_all()
     settings.check(("python",))
+    if result == "job":  # It takes the streams along, and what follows must not repeat its draws.
+        for generator in map(generators.global_generator, request.streams):
+            generator.seed(int(generator.random() * 2**32))
     return Started(packer, session.request(request))
 
 
@@ -148,6 +151,10 @@ class CallReply(Reply):
             "module": lambda index, number: packer.mirrors[index].known_node(number),
             **{tag: partial(make, self) for tag, make in packer.proxies.makers.items()},
         }
+
+    def tensor(self, index: int) -> Tensor:
+        made = super().tensor(index)
+        return self.packer.known_as(made) if type(made) is torch.nn.Parameter else made
 
     def adopt(self, index: int, holder: object) -> int:
         """Have the worker keep one of the reply's objects until `holder` dies."""

@@ -20,6 +20,7 @@ from ..protocol.internals import (
     unsaved_buffers,
 )
 from ..protocol.tensors import GradRole
+from ..tensors.storage import session_of
 from ..tensors.targets import Target
 from .attributes import Copies
 from .calls import CallReply
@@ -34,6 +35,13 @@ def own_tensors(node: nn.Module) -> dict[str, Tensor | None]:
     """Tensors that are neither parameters nor buffers, yet are in the client's autograd graph."""
     found: dict[str, Tensor | None] = vars(node)["_tensors"]
     return found
+
+
+def place_of(tensor: Tensor | None) -> Any:
+    """Changes with a remote tensor's memory, its shape or its need of a gradient."""
+    if tensor is None or not session_of(tensor):
+        return None
+    return location_of(tensor), tensor.requires_grad
 
 
 class Mirror:
@@ -51,6 +59,7 @@ class Mirror:
         self._nodes: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._order: list[int] = []
         self._sent: Any = None
+        self._agreed: Any = None  # The outline at which both ends were last the same.
 
     def node(self, number: int) -> Any:
         node = self._nodes.get(number)
@@ -91,7 +100,20 @@ class Mirror:
             unsaved_buffers(node).update(facts["unsaved"])
         self._order = list(nodes)
         self.distrust_worker()
+        self._agreed = self._outline()
         return nodes[0]
+
+    def _outline(self) -> list[Any]:
+        return [
+            (
+                node.training,
+                [(k, id(t), place_of(t)) for own in _tables(node) for k, t in own.items()],
+            )
+            for _, node in self.live_nodes()
+        ]
+
+    def has_unsent_edits(self) -> bool:
+        return bool(self._outline() != self._agreed) or self.copies.are_edited()
 
     def distrust_worker(self) -> None:
         self._sent = None
@@ -160,5 +182,5 @@ class Mirror:
         state, sent = (nodes, located), self._sent
         if state == sent:
             return self.handle, None, gradients
-        self._sent = state
+        self._sent, self._agreed = state, self._outline()
         return self.handle, state, gradients

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import io
 import marshal
+import operator
 import platform
 import sys
 import threading
@@ -12,7 +13,7 @@ import weakref
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import cloudpickle
@@ -36,7 +37,7 @@ from ..triton.sources import definition_of, is_jit
 from ..wire.messages import AddSources, StoreObject
 from . import as_source, own_code, unchanged
 from .editable import Editables
-from .scopes import Scopes
+from .scopes import Scopes, StandIn
 
 
 class Proxies(NamedTuple):
@@ -48,6 +49,7 @@ class Proxies(NamedTuple):
 
 _DATA = (type(None), int, float, str, tuple, list, dict, Tensor)
 _OUR_PYTHON = list(platform.python_version_tuple()[:2])
+_LRU_CACHE: Any = type(lru_cache(len))
 _PICKLED_PER_WORKER = 64
 _KEPT_PER_WORKER = 1024
 _KEPT_BYTES_PER_WORKER = 64 << 20
@@ -163,6 +165,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # Calls from several threads would all start at one place, and draw the same numbers.
         self.follows_streams = threading.current_thread() is threading.main_thread()
         self.caller: Any = None  # The module whose hooks are running around this call.
+        self.known_as: Callable[[Tensor], Tensor] = lambda made: made  # For a reply's parameters.
+        self.kept_as: dict[int, str] = {}  # The names of objects that the worker keeps, by id.
         self._scopes = Scopes()
         self._place = place
         self._registered: list[types.ModuleType] = []
@@ -253,6 +257,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return attached, (len(self.inputs) - 1, *more)
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.kept_as:
+            return self._attach(value, ("kept", self.kept_as[id(value)]))
         for kind in type(value).__mro__[:2]:
             if attacher := self.proxies.attachers.get(kind):
                 return self._attach(value, attacher(value, self))
@@ -275,6 +281,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, torch.Generator) and (handle := core().generator_handle(value)):
             self.require(live[handle].owner.session, "a generator")
             return self._attach(value, ("generator", handle))
+        elif type(value) is _LRU_CACHE and self._is_own(value.__module__):
+            # If the function names its wrapper, pickle meets that twice, and keeps one.
+            wrap = StandIn(None, partial(lru_cache, **value.cache_parameters()), ())
+            return operator.methodcaller("__call__", value.__wrapped__), (wrap,)
         elif is_jit(value):
             return triton_function, (definition_of(value).data,)
         elif reduce := REDUCERS.get(type(value)):
@@ -373,6 +383,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 if self._sends_source:
                     as_source.replace_written(value, reduced[2][0])
         return reduced
+
+    def _is_own(self, name: str) -> bool:
+        module = sys.modules.get(name)
+        return name == "__main__" or bool(module and self._goes_by_value(module))
 
     def _goes_by_value(self, module: types.ModuleType) -> bool:
         if not own_code.is_own(module):

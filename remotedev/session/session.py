@@ -55,6 +55,7 @@ class Session:
         self.link, self.heartbeat = link, heartbeat
         self._partners: set[Session] = set()  # Those it has copied to or from.
         self._on_end, self._recover = on_end, recover
+        self.kept: Any = None  # What `dev.kept` holds on this side, once it has been used.
         self._round_trips = 0
         self._threads = Threads(self._end_thread, self.raise_owed_error)
         self.thread = self._threads.current

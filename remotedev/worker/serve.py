@@ -18,16 +18,16 @@ import torch
 
 from .. import pipes
 from ..protocol.internals import torch_version_problem
-from ..protocol.settings import Follower
+from ..wire.calls import Call
 from ..wire.keeping import ChooseGpu, WatchJob
-from ..wire.messages import CannotStart, Hello
+from ..wire.messages import AddSources, CannotStart, Hello, SeedAll
 from .device import choosing, devices
 from .executor import Executor
 from .host import machine, sockets
 from .host.output import Output
 from .kernels import triton_names
 from .port import LinkEnded, Port
-from .python import kept
+from .python import jobs, kept, sharing
 from .python.printing import Printer
 
 _LOGOUT = (
@@ -35,6 +35,10 @@ _LOGOUT = (
     "worker. Run `loginctl enable-linger` there, and connect through the launcher "
     '["ssh", HOST, "systemd-run", "--user", "--scope", "--quiet"]. Or ask to be added to '
     "KillExcludeUsers in logind.conf."
+)
+_CRASHED = (
+    "the kept worker {!r} crashed while it had no client, so its jobs and its dev.kept are gone. "
+    "This is a new one. Its log ended with:\n{}"
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -55,27 +59,6 @@ class _Pipe:
         if count := os.readv(self._descriptor, [buffer]):
             return count
         raise EOFError
-
-
-class _Settings(Follower):
-    """Torch's switches belong to the process, so a job shares them with each client."""
-
-    def follow(self, changed: dict[str, Any]) -> None:
-        if kept.running:
-            names = [n for n in changed | self._changed if changed.get(n) != self._changed.get(n)]
-            if not names:
-                return
-            warnings.warn(
-                f"a job is running, and now follows this program's setting of: {', '.join(names)}. "
-                "Use the same settings as the program that submitted it.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        super().follow(changed)
-
-    def restore(self) -> None:
-        if not kept.running:
-            super().restore()
 
 
 def _keep_freed_memory() -> None:
@@ -108,13 +91,14 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
         return output.announce(CannotStart(sys.executable, str(torch.__version__), problem))
     faulthandler.enable(2)
     _keep_freed_memory()
-    settings, printer, variables = _Settings(), Printer(), dict(os.environ)
+    settings, printer, variables = sharing.Settings(), Printer(), dict(os.environ)
     gc.freeze()  # Each full collection would otherwise walk all of torch.
     gc.enable()
     clients = _clients(source, output) if options["daemon"] else [(source, options)]
     for descriptor, wishes in clients:
-        if wishes.get("mark") and not kept.running:  # It is not the first.
-            torch.seed()
+        if wishes.get("mark"):  # It is not the first.
+            jobs.in_turn(torch.seed)
+        if wishes.get("mark") and not jobs.unfinished:
             os.environ.clear()
             os.environ.update(variables)
         is_sound = _serve_client(descriptor, output, wishes, settings, printer)
@@ -146,7 +130,7 @@ def _clients(source: int, output: Output) -> Iterator[tuple[int, dict[str, Any]]
         yield descriptor, options
 
 
-def executor_for(port: Port, name: str, settings: Follower) -> Executor:
+def executor_for(port: Port, name: str, settings: sharing.Settings) -> Executor:
     executor = Executor(port, name)
     executor._settings = settings  # A new one would take the last client's for the worker's own.
     table = executor._store.table
@@ -158,13 +142,21 @@ def executor_for(port: Port, name: str, settings: Follower) -> Executor:
 
         table[command.job][0].ended.add_done_callback(reply)
 
+    calls = executor.handlers[Call].__self__  # type: ignore[attr-defined]
+    calls.settings = settings
+    executor.handlers[AddSources] = lambda command: calls.sources.add(command.sources)
+    executor.handlers[SeedAll] = lambda c: jobs.in_turn(lambda: torch.manual_seed(c.seed))
     executor.handlers[WatchJob] = watch
     executor.handlers[ChooseGpu] = lambda _: (choosing.freest_gpu(),)
     return executor
 
 
 def _serve_client(
-    source: int, output: Output, options: dict[str, Any], settings: Follower, printer: Printer
+    source: int,
+    output: Output,
+    options: dict[str, Any],
+    settings: sharing.Settings,
+    printer: Printer,
 ) -> bool:
     """Returns whether the worker is fit for another."""
     if options["threads"]:
@@ -177,8 +169,11 @@ def _serve_client(
         port.announce(greeting())
         if options["daemon"].get("keep") and machine.ends_at_logout():
             warnings.warn(_LOGOUT, RuntimeWarning, stacklevel=1)
+        if log := options.get("last_log"):
+            warnings.warn(_CRASHED.format(options["name"], log), RuntimeWarning, stacklevel=1)
         while True:
-            executor.run_next_batch()
+            with sharing.guarding(settings) if jobs.unfinished else contextlib.nullcontext():
+                executor.run_next_batch()
     except LinkEnded:
         printer.port = None
         port.close()

@@ -19,6 +19,7 @@ from ...wire.messages import (
     SplitRandom,
     TuneDevice,
 )
+from ..python import jobs
 from ..store import Store
 from . import cpu
 
@@ -98,6 +99,12 @@ class Devices:
         return generator.initial_seed() if request.part == "seed" else generator.get_offset()
 
     def set_random(self, command: SetRandom) -> None:
+        if command.generator is None:
+            jobs.in_turn(lambda: self._set_random(command))
+        else:
+            self._set_random(command)
+
+    def _set_random(self, command: SetRandom) -> None:
         device, value = torch.device(command.device), command.value
         generator = self._generator(device, command.generator)
         if not isinstance(value, int):
@@ -118,10 +125,10 @@ class Devices:
 
     def keep_random(self, command: KeepRandom) -> None:
         device, table = torch.device(command.device), self._store.table
-        if command.restores:
-            _set_own_state(device, table[command.handle])
-        else:
-            table[command.handle] = _own_state(device)
+        if not command.restores:  # Beside a job, the client draws nothing that needs undoing.
+            table[command.handle] = None if jobs.unfinished else _own_state(device)
+        elif (state := table[command.handle]) is not None:
+            jobs.in_turn(lambda: _set_own_state(device, state))
 
     def share_random(self, command: ShareRandom) -> None:
         device, table = torch.device(command.device), self._store.table

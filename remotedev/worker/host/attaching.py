@@ -25,6 +25,8 @@ def attach(options: dict[str, Any]) -> sockets.Listener:
                 listener.disown()
             with contextlib.suppress(ConnectionError, FileNotFoundError):  # It is just ending.
                 answer = sockets.ask(path, request, [0, 1, 2])
+                if "last_log" in answer:  # The request holds these options, so the next is told.
+                    options["last_log"] = answer["last_log"]
                 if answer.get("wait"):
                     os._exit(0)
                 may_pass = (

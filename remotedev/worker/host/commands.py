@@ -67,7 +67,8 @@ def ps() -> None:
         hours, minutes = divmod(int(each["age"]) // 60, 60)
         memory = _memory(each["pid"]), _gibibytes(str(sum(used))) if used else "-"
         facts = each["name"], each["pid"] or "-", each["state"], each["jobs"]
-        rows.append((*facts, f"{hours}h{minutes:02}m", *memory, ", ".join(each["kept"])))
+        names = (name if name.isprintable() else repr(name) for name in each["kept"])
+        rows.append((*facts, f"{hours}h{minutes:02}m", *memory, ", ".join(names)))
     titles = "NAME", "PID", "STATE", "JOBS", "AGE", "MEMORY", "GPU MEMORY", "KEPT"
     _print_table([titles, *rows] if rows else [("You have no workers there.",)])
 

@@ -21,6 +21,7 @@ from . import sockets
 from .client import Client, read
 
 _LOG_BYTES = 1 << 20
+_TAIL_BYTES = 4000
 _STOPPING_SECONDS = 5.0  # For a connected client to learn of it.
 _FIRST_CLIENT_SECONDS = 30.0
 
@@ -64,6 +65,7 @@ class _Daemon:
         self._started_at = time.monotonic()
         self._busy_at = self._started_at + _FIRST_CLIENT_SECONDS
         self._ends_at = float("inf")
+        self._was_stopped = False
 
     def serve(self, pid: int) -> NoReturn:
         for ignored in (signal.SIGINT, signal.SIGHUP):
@@ -210,6 +212,8 @@ class _Daemon:
             case {"verb": "attach"} if self._named and streams[2:]:
                 if self._is_dead and self._clients:
                     self._ends_at = 0  # It makes way for a fresh one.
+                    tail = self._log[-_TAIL_BYTES:].decode(errors="replace")
+                    return {"last_log": tail or "(nothing)"} if not self._was_stopped else {}
                 if self._ends_at < float("inf"):
                     return {}
                 if refusal := self._refusal(request):
@@ -219,6 +223,7 @@ class _Daemon:
                 held()  # Until this process ends.
                 self._note(b"remotedev: this worker was ended by `remotedev stop`.\n")
                 self._ends_at = time.monotonic() + _STOPPING_SECONDS
+                self._was_stopped = True
                 self._release_worker()
             case {"verb": "log", "start": int(start)}:
                 unseen = self._log[max(0, len(self._log) - (self._logged - start)) :]
@@ -234,8 +239,16 @@ class _Daemon:
                 "refused": f"it was started by remotedev {ours['version']}, and this is "
                 f"{request['version']}. Attach with that version"
             }
-        if theirs["python"] != ours["python"] or not theirs["env"].items() <= ours["env"].items():
-            return {"refused": "it was started with another python or env. Attach with the same"}
+        if theirs["python"] != ours["python"]:
+            return {
+                "refused": f"it was started with python={ours['python']!r}, and you ask for "
+                f"{theirs['python']!r}. Attach with the same"
+            }
+        if names := [name for name, text in theirs["env"].items() if ours["env"].get(name) != text]:
+            return {
+                "refused": f"it was not started with your env's {', '.join(names)}. "
+                "Attach with the same env"
+            }
         if self._client and self._client.is_connected and not self._client.has_left:
             owner = self._client.options["client"]
             return {"refused": f"it is in use by {owner}. Close that client", "may_pass": True}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -20,10 +19,12 @@ from ..kernels import autograd
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
-from . import iterables, kept, lending, streams
+from . import iterables, jobs, kept, lending, sharing, streams
 from .changes import Watch
+from .classes import Classes
 from .inputs import Input, handles_in, parameter_at, tensor_at
 from .modules import Mirrored
+from .sources import ClientSources
 from .unpickling import Unpickler, load_code, missing_package, register_models
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -89,6 +90,10 @@ class _CallResults(Results):
         self.held: dict[int, list[Any]] = {}  # Tensors that came with an object, by id.
         self._watch: Watch | None = None  # While its changes are being encoded.
 
+    @property
+    def has_objects(self) -> bool:
+        return bool(self._objects)
+
     def changes(self, watch: Watch) -> Changes | None:
         self._watch = watch
         try:
@@ -112,7 +117,7 @@ class _CallResults(Results):
         for index, mirror in enumerate(self._mirrors):
             if id(value) in mirror.numbers:
                 return ["module", index, mirror.numbers[id(value)]]
-        if type(value) is kept.Job and not any(value is each for each in self._inputs):
+        if type(value) is jobs.Job and not any(value is each for each in self._inputs):
             return ["job", self.keep(value, [])[1]]
         return super().other(value)
 
@@ -123,6 +128,11 @@ class Calls:
         self._failures = failures
         self._devices = devices
         self._port = port
+        self._functions = _FUNCTIONS | {
+            "move_parameters": functools.partial(kept.move_parameters, store)
+        }
+        self.sources = ClientSources()
+        self.settings: sharing.Settings | None = None
 
     def run(self, call: Call) -> Any:
         ticket, mirrors_sent = call.ticket, call.mirrors
@@ -131,7 +141,7 @@ class Calls:
         mirrors: list[Mirrored] = [store.table[handle][0] for handle, _, _ in mirrors_sent]
         if self._failures.failed and self._failures.blame(_handles(call, mirrors)):
             return None
-        if kept.running and any(kept.is_in_job(*m.nodes[0].parameters()) for m in mirrors):
+        if jobs.unfinished and any(_is_in_job(mirror.nodes[0]) for mirror in mirrors):
             raise RuntimeError(
                 "a job is using this module, and a call would reset its mode and its gradients. "
                 "Wait for the job, or cancel it. Its parameters can be read meanwhile."
@@ -141,6 +151,8 @@ class Calls:
                 "a job cannot run a hook, or a replaced forward, that is on the client. Remove it, "
                 "or register it inside the job."
             )
+        if jobs.unfinished:
+            self._check_beside_job(call)
         values: list[Any] = []
         inputs: dict[int, Input] = {}
         for mirror, (_, state, _) in zip(mirrors, mirrors_sent, strict=True):
@@ -160,13 +172,17 @@ class Calls:
                     inputs[len(values)].placement = mirror.before_job[1][index]
                 values.append(tensor)
         before = [m.before_job[0] if m.before_job else m.fingerprint() for m in mirrors]
-        function, watch = self._port.interruptibly(ticket, lambda: self._load(call, values, inputs))
-        job, function = (function, _draw(call)) if call.result == "job" else (None, function)
+        self.sources.check(values)
+        classes = Classes()
+        load = functools.partial(self._load, call, values, inputs, classes)
+        function, watch = self._port.interruptibly(ticket, load)
+        job, function = (function, type(None)) if call.result == "job" else (None, function)
+        lends_streams = call.streams and not (job or jobs.unfinished)
         drawn: dict[str, Any] = {}
         value = error = None
         try:
             with (
-                streams.following(call.streams, drawn) if call.streams else _AS_IT_IS,
+                streams.following(call.streams, drawn) if lends_streams else _AS_IT_IS,
                 _refusing_hooks(call, values, mirrors) if call.hooked else _AS_IT_IS,
             ):
                 value = self._port.interruptibly(ticket, lambda: _invoke(call, function))
@@ -180,7 +196,7 @@ class Calls:
         for mirror in mirrors:
             mirror.before_job = mirror.snapshot() if job else None
         if job and not error:
-            value = kept.Job(functools.partial(_invoke_aside, self._devices, call, job), values)
+            value = jobs.Job(functools.partial(self._invoke_aside, call, job), values)
             inputs, before = {}, []  # They are the job's from here on.
         results = store.table[ticket] = _CallResults(store, values, mirrors)
         results.records_history = call.grad_enabled and any(x.tracked for x in inputs.values())
@@ -200,6 +216,9 @@ class Calls:
         else:
             encoded = results.encode(value)
         changes = results.changes(watch) if watch else None
+        has_objects = mirrors or any(kind == "object" for kind, *_ in call.attachments)
+        if has_objects or results.has_objects or isinstance(call.function, str):
+            classes.hold()
         graph, cut_off = _graph(inputs, results, device) if call.grad_enabled else (None, [])
         reply: CallResults = {
             **results.message(encoded, moved),
@@ -215,16 +234,40 @@ class Calls:
         }
         return reply, results.blob
 
+    def _invoke_aside(self, call: Call, function: Callable[[], Any]) -> Any:
+        self._devices.select(torch.device(call.device))  # Each thread has a current device.
+        try:
+            with streams.following(call.streams, {}):
+                return _invoke(call, function)
+        finally:
+            if self.settings:
+                self.settings.restore_after_job()
+
+    def _check_beside_job(self, call: Call) -> None:
+        held = [self._store.table[each[1]][0] for each in call.attachments if each[0] == "object"]
+        is_users = not isinstance(call.function, str)
+        if is_users or call.function == "method":
+            if any(isinstance(x, torch.optim.Optimizer) and jobs.is_in_job(x) for x in held):
+                raise RuntimeError("a job is using this optimizer. Wait for the job, or cancel it.")
+        if call.result == "job":
+            return
+        if call.streams and (is_users or call.function in ("call", "method")):
+            raise sharing.refusal_to_draw("a call whose code names `random` or `numpy.random`")
+        if is_users and self.settings and self.settings.dtype != torch.get_default_dtype():
+            raise sharing.refusal_of_dtype(self.settings)
+
     def _attachment(self, kind: str, details: list[Any], mirrors: list[Mirrored]) -> Any:
         store = self._store
         match kind, details:
             case "tensor", [location, role, is_parameter, gradient, is_copy]:
                 leaf = (parameter_at if is_parameter else tensor_at)(store, location)
-                if kept.is_in_job(leaf):  # The same memory, but not the job's gradient.
+                if jobs.is_in_job(leaf):  # The same memory, but not the job's gradient.
                     leaf = nn.Parameter(leaf.detach(), requires_grad=False)
                 return Input(leaf, role, gradient and tensor_at(store, gradient), is_copy)
             case "object", [handle]:
                 return store.table[handle][0]
+            case "kept", [name]:
+                return kept.values[name]
             case "generator", [handle]:
                 return store.table[handle]
             case "module", [index, number]:
@@ -238,19 +281,22 @@ class Calls:
         raise ValueError(f"unknown attachment {kind!r}")
 
     def _load(
-        self, call: Call, values: list[Any], inputs: dict[int, Input]
+        self, call: Call, values: list[Any], inputs: dict[int, Input], classes: Classes
     ) -> tuple[Callable[[], Any], Watch | None]:
-        try:
+        def unpickle() -> tuple[Any, ...]:
             if isinstance(call.function, str):
-                function, unpickler = _FUNCTIONS[call.function], Unpickler(call.arguments, values)
-            else:
-                unpickler = Unpickler(self._store.table[call.function] + call.arguments, values)
-                function = unpickler.load()
-            args, kwargs = unpickler.load()
+                unpickler = Unpickler(call.arguments, values, classes)
+                return self._functions[call.function], *unpickler.load(), unpickler.memo.copy()
+            data = self._store.table[call.function] + call.arguments
+            unpickler = Unpickler(data, values, classes)
+            return unpickler.load(), *unpickler.load(), unpickler.memo.copy()
+
+        try:
+            function, args, kwargs, memo = classes.load(unpickle, beside_job=bool(jobs.unfinished))
         except ModuleNotFoundError as error:
             raise missing_package(error) from None
         copies = [given.tensor for given in inputs.values() if given.is_copy]
-        memo = unpickler.memo.copy()
+        classes.join_twins(memo.values())
         register_models(memo.values())
         memo = memo if call.watch else {}
         if (
@@ -269,17 +315,6 @@ def _invoke(call: Call, function: Callable[[], Any]) -> Any:
     ):
         torch.set_grad_enabled(call.grad_enabled)
         return function()
-
-
-def _invoke_aside(devices: Devices, call: Call, function: Callable[[], Any]) -> Any:
-    devices.select(torch.device(call.device))  # Each thread has a current device.
-    return _invoke(call, function)
-
-
-def _draw(call: Call) -> Callable[[], Any]:
-    """One draw from each of the client's streams seeds the worker's own, for a job."""
-    names = [name for name in call.streams if importlib.util.find_spec(name.partition(".")[0])]
-    return lambda: [generators.global_generator(name).random() for name in names]
 
 
 @contextlib.contextmanager
@@ -358,7 +393,14 @@ def _proxy(value: Any, device: torch.device, results: Results) -> Any:
 
 def _mirror(module: nn.Module, results: Results) -> Any:
     mirror = Mirrored(module)
-    return ["mirror", results.keep(mirror, [])[1], mirror.describe(results)]
+    description = mirror.describe(results)
+    if jobs.unfinished and _is_in_job(module):
+        mirror.join_job()
+    return ["mirror", results.keep(mirror, [])[1], description]
+
+
+def _is_in_job(module: nn.Module) -> bool:
+    return jobs.is_in_job(module, *module.parameters())
 
 
 def _graph(

@@ -1,16 +1,20 @@
-"""What outlives a client: the values of `dev.kept`, and the jobs of `dev.submit`."""
+"""The values of `dev.kept`, which outlive a client."""
 
-import ctypes
+import gc
 import os
-import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import nn
+
+from ..store import Store
+from . import jobs
+from .inputs import Location, parameter_at
+from .snapshots import ATOMS, DEFINITIONS
+
 values: dict[str, Any] = {}
-running: set["Job"] = set()
 observers: list[Callable[[dict[str, Any]], None]] = []
 _reporting = threading.Lock()
 
@@ -18,7 +22,10 @@ _reporting = threading.Lock()
 def report() -> None:
     with _reporting:
         for observer in observers:
-            observer({"pid": os.getpid(), "jobs": len(running), "kept": list(values)})
+            observer({"pid": os.getpid(), "jobs": len(jobs.unfinished), "kept": list(values)})
+
+
+jobs.observers.append(report)
 
 
 def keep(name: str, value: Any) -> None:
@@ -26,84 +33,55 @@ def keep(name: str, value: Any) -> None:
     report()
 
 
+def keep_again(name: str, value: Any) -> None:
+    """In place, since another kept value may hold it, as a scheduler does its optimizer."""
+    old = values[name]
+    if jobs.is_in_job(old):
+        raise RuntimeError("a job is using it. Wait for the job, and store it again")
+    if hasattr(old, "__dict__") and not isinstance(old, (torch.Tensor, dict, list, tuple, set)):
+        old.__dict__ = vars(value)
+    else:
+        values[name] = value
+
+
 def forget(name: str) -> None:
     del values[name]
     report()
 
 
-def is_in_job(*objects: object) -> bool:
-    return any(id(each) in job.inputs for job in list(running) for each in objects)
+def parameters_of(name: str) -> list[nn.Parameter]:
+    """Those that an object holds, such as an optimizer. A module's come with its proxy."""
+    found, queue, seen = [], [values[name]], set()
+    if isinstance(queue[0], (nn.Module, torch.Tensor)):
+        return []
+    while queue:
+        value = queue.pop()
+        if isinstance(value, nn.Parameter):
+            found.append(value)
+        elif isinstance(value, jobs.Job):
+            continue
+        elif not isinstance(value, (torch.Tensor, *DEFINITIONS)):
+            held = {id(x): x for x in gc.get_referents(value) if type(x) not in ATOMS}
+            queue += [each for key, each in held.items() if key not in seen]
+            seen.update(held)
+    return found
 
 
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """At its next line of Python. None takes back one that it has not raised yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None
-    )
-
-
-class Job:
-    """A function on a thread of its own, so that the executor stays free for clients."""
-
-    def __init__(self, function: Callable[[], Any], inputs: Iterable[object]) -> None:
-        self.inputs = {id(each): each for each in inputs}
-        self.ended: Future[None] = Future()
-        self._value: Any = None
-        self._error: BaseException | None = None
-        self._trace: Any = None
-        self._lock = threading.Lock()
-        self._thread: int | None = None  # While it may be interrupted.
-        self._is_cancelled = False
-        running.add(self)
-        report()
-        threading.Thread(target=self._run, args=(function,), daemon=True).start()
-
-    def _run(self, function: Callable[[], Any]) -> None:
-        try:
-            try:
-                with self._lock:
-                    if self._is_cancelled:
-                        raise KeyboardInterrupt
-                    self._thread = threading.get_ident()
-                self._value = function()
-            finally:
-                with self._lock:
-                    self._thread = None
-                    _raise_in(threading.get_ident(), None)
-        except BaseException as error:
-            self._error, self._trace = error, error.__traceback__
-            print(
-                f"remotedev: a job ended with:\n{traceback.format_exc()}", end="", file=sys.stderr
-            )
-            traceback.clear_frames(self._trace)  # They would hold its activations.
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            self.inputs = {}
-            running.remove(self)
-            self.ended.set_result(None)
-            report()
-
-    def cancel(self) -> None:
-        with self._lock:
-            self._is_cancelled = True
-            if self._thread:
-                _raise_in(self._thread, KeyboardInterrupt)
-                self._thread = None  # A second one could land in the lines that record the first.
-
-    def outcome(self) -> tuple[bool, Any]:
-        """Whether it was cancelled, and its value."""
-        if self._error is None:
-            return False, self._value
-        if self._is_cancelled and not isinstance(self._error, Exception):
-            return True, None
-        raise self._error.with_traceback(self._trace)
+def move_parameters(store: Store, moves: list[tuple[Location, Location, bool]]) -> None:
+    """Each stays the same object, for every module and optimizer that holds it."""
+    found = [store.parameters.get(old[1][-1]) for old, _, _ in moves]
+    if jobs.is_in_job(*found):
+        raise RuntimeError("a job is using a kept parameter that you changed. Wait for the job")
+    for parameter, (_, new, requires_grad) in zip(found, moves, strict=True):
+        if parameter is not None:
+            parameter_at(store, new, parameter).requires_grad_(requires_grad)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "keep": keep,
+    "keep_again": keep_again,
     "forget": forget,
     "kept_value": values.__getitem__,
+    "kept_parameters": parameters_of,
     "kept_names": lambda: list(values),
 }

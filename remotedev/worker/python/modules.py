@@ -7,10 +7,11 @@ from torch import nn
 
 from ...protocol import internals
 from ...protocol.internals import own_buffers, own_children, own_parameters
+from ...protocol.tensors import GradRole
 from ...protocol.values import class_name
 from ..results import Results, methods_of, placement
 from ..store import Store
-from . import kept
+from . import jobs, kept
 from .inputs import Location, handles_in, parameter_at, tensor_at
 
 
@@ -62,6 +63,14 @@ class Mirrored:
     def snapshot(self) -> tuple[list[Any], list[Any]]:
         return self.fingerprint(), [placement(tensor) for tensor, _ in self.tensors]
 
+    def join_job(self) -> None:
+        """For a proxy that is made while a job has the module, and so may soon be out of date."""
+        tables = (own(node) for node in self.nodes for own in (own_parameters, own_buffers))
+        found = {id(each): each for table in tables for each in table.values() if each is not None}
+        roles = GradRole.NONE.value, GradRole.LEAF.value
+        self.tensors = [(each, roles[each.requires_grad]) for each in found.values()]
+        self.before_job = self.snapshot()
+
     def follow(self, store: Store, nodes: list[Any], tensors: list[tuple[Location, int]]) -> None:
         """Take the client's modes and tensors."""
         made: dict[int, torch.Tensor] = {}
@@ -106,7 +115,7 @@ class Mirrored:
     def unbind(self) -> None:
         """Let go of the memory, because the client has moved the tensors elsewhere."""
         root = self.nodes[0]
-        if kept.is_in_job(*root.parameters()) or any(root is each for each in kept.values.values()):
+        if jobs.is_in_job(*root.parameters()) or any(root is each for each in kept.values.values()):
             return
         for tensor in (*self.nodes[0].parameters(), *self.nodes[0].buffers()):
             tensor.grad = None

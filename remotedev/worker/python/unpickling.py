@@ -13,12 +13,13 @@ from typing import Any
 
 from ...wire import source_code
 from ..kernels import triton_sources
+from .classes import Classes
 
 
 class Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, attachments: list[Any]) -> None:
+    def __init__(self, data: bytes, attachments: list[Any], classes: Classes) -> None:
         super().__init__(io.BytesIO(data))
-        self._attachments = attachments
+        self._attachments, self._classes = attachments, classes
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "remotedev.proxies.pickling":
@@ -29,6 +30,8 @@ class Unpickler(pickle.Unpickler):
             }[name]
         if module == "remotedev.proxies.as_source":
             return source_code.twin
+        if name in ("_make_skeleton_class", "_make_skeleton_enum") and "cloudpickle" in module:
+            return partial(self._classes.make, super().find_class(module, name))
         try:
             return super().find_class(module, name)
         except ModuleNotFoundError as error:
