@@ -21,13 +21,14 @@ from ..protocol.internals import torch_version_problem
 from ..wire.calls import Call
 from ..wire.keeping import ChooseGpu, WatchJob
 from ..wire.messages import AddSources, CannotStart, Hello, SeedAll
+from . import jobs
 from .device import choosing, devices
 from .executor import Executor
 from .host import machine, sockets
 from .host.output import Output
 from .kernels import triton_names
 from .port import LinkEnded, Port
-from .python import jobs, kept, sharing
+from .python import kept, sharing
 from .python.printing import Printer
 
 _LOGOUT = (

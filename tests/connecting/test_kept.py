@@ -114,6 +114,42 @@ def test_only_what_is_kept_reaches_the_next_client(box, capsys):
         dev.kept.clear()
 
 
+def test_training_resumes_with_every_edit(box):
+    def start(device):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout()).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def train(model, optimizer, scheduler):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model.eval()(torch.ones(3, device=model[0].bias.device)).square().sum().backward()
+            optimizer.step()
+            scheduler.step()
+        model[0].bias.data = model[0].bias.data + 1
+
+    local, names = start("cpu"), ("model", "optimizer", "scheduler")
+    with box.client() as dev:
+        originals, grown = start(dev), torch.ones(2, device=dev)
+        dev.kept.update(zip(names, originals, strict=True), grown=grown)
+        train(*originals)
+        grown.unsqueeze_(0)
+    with box.client() as dev:
+        with torch.inference_mode():
+            assert not dev.kept["model"].training
+        train(*(dev.kept[name] for name in names))
+        dev.kept["model"].train()[0].weight.requires_grad_(False)
+    train(*local)
+    train(*local)
+    with box.client() as dev:
+        model = dev.kept["model"]
+        assert_same(model.state_dict(), local[0].state_dict())
+        assert (model.training, model[0].weight.requires_grad) == (True, False)
+        assert dev.kept["grown"].shape == (1, 2)
+        dev.kept.clear()
+
+
 def test_a_job_runs_on_alone_and_a_later_client_follows_it(box, capsys, monkeypatch):
     def train(folder):
         while not (folder / "go").exists():
@@ -128,10 +164,8 @@ def test_a_job_runs_on_alone_and_a_later_client_follows_it(box, capsys, monkeypa
             time.sleep(0.01)
 
     with box.client() as dev:
-        dev.kept.update(
-            job=dev.submit(train, box.home), endless=dev.submit(forever, box.home / "x")
-        )
-        dev.kept["bad"] = dev.submit(int, "x")
+        dev.kept.update(job=dev.submit(train, box.home), bad=dev.submit(int, "x"))
+        dev.kept["endless"] = dev.submit(forever, box.home / "x")
         unfinished = dev.kept["job"]
         call = futures.ThreadPoolExecutor(1).submit(dev.run, forever, box.home / "called")
         eventually((box.home / "called").exists, 120)
@@ -163,7 +197,7 @@ def test_other_clients_are_refused_and_harm_nothing(box, monkeypatch):
         dev.kept["x"] = 1
         with pytest.raises(ConnectError, match=f"'lab'.*in use by .*pid {os.getpid()} on"):
             intrude()
-        with pytest.raises(ConnectError, match="another python or env"):
+        with pytest.raises(ConnectError, match="your env's CUDA_VISIBLE_DEVICES"):
             intrude(env=box.env | {"CUDA_VISIBLE_DEVICES": "1"})
         monkeypatch.setattr(bootstrap, "fingerprint", lambda: "other")
         with pytest.raises(ConnectError, match=r"this is .*other.*unharmed"):
@@ -226,8 +260,9 @@ def test_the_log_of_a_crash_stays_and_a_fresh_worker_ends_when_idle(box, capsys)
         assert logs.wait(120) == 130
     add_program(box.home, "busctl", "#!/bin/sh\nprintf 'b true\\nas 0\\nas 1 \"nobody\"\\n'")
     try:
-        with pytest.warns(RuntimeWarning, match="enable-linger"), box.client(keep=0.5) as dev:
+        with pytest.warns(RuntimeWarning) as caught, box.client(keep=0.5) as dev:
             pid, path = dev.run(os.getpid), socket_of(dev)
+        assert re.search("(?s)enable-linger.*crashed.*last words", str([w.message for w in caught]))
     finally:
         (box.home / "busctl").unlink()
     eventually(lambda: has_ended(pid) and not path.parent.exists(), 120)

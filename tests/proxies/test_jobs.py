@@ -1,5 +1,6 @@
 """`dev.submit` with its client there. `tests/connecting/test_kept.py` has it without."""
 
+import functools
 import random
 import threading
 
@@ -44,13 +45,76 @@ def test_jobs_follow_the_seed_and_repeat_no_draw(dev):
     assert first[0] != first[1]
 
 
-def test_a_changed_setting_is_announced_while_a_job_runs(dev):
-    gate = dev.create(threading.Event)
-    job = dev.submit(lambda event: event.wait(), gate)
-    with pytest.warns(RuntimeWarning, match="setting of: mkldnn"):
+def test_a_job_keeps_its_classes_and_its_random_numbers(dev):
+    class Config:
+        seed = 0
+
+    def draw(event):
+        torch.manual_seed(Config.seed)
+        event.wait()
+        return torch.rand(1).item(), random.random()
+
+    gate, jobs, expected = dev.create(threading.Event), [], []
+    (opened := threading.Event()).set()
+    try:
+        for Config.seed in 1, 2, 3:
+            random.seed(Config.seed)
+            expected.append(draw(opened))
+            random.seed(Config.seed)
+            jobs.append(dev.submit(draw, gate))
+        assert jobs.pop(1).cancel()
+        torch.manual_seed(9)
+        with pytest.raises(RuntimeError, match="random numbers of a running job"):
+            torch.rand(1, device=dev).item()
+        with pytest.raises(RuntimeError, match="random numbers of a running job"):
+            dev.run(lambda: torch.manual_seed(0))
+    finally:
+        gate.set()
+    assert [job.result() for job in jobs] == expected[::2]
+
+
+def test_a_job_and_its_client_keep_their_own_settings(dev):
+    def job(started, event):
+        torch.set_default_dtype(torch.float64)
+        started.set()
+        event.wait()
+        return torch.backends.mkldnn.enabled
+
+    started, gate = dev.create(threading.Event), dev.create(threading.Event)
+    future = dev.submit(job, started, gate)
+    try:
+        started.wait()
+        assert_same(torch.ones(2, device=dev), torch.ones(2))
+        with pytest.raises(RuntimeError, match="depends on the default dtype"):
+            (torch.arange(3, device=dev) / 3).cpu()
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-            gate.set()
-    assert job.result()
+            with pytest.raises(RuntimeError, match="setting of: mkldnn"):
+                torch.ones(2, 2, device=dev).mm(torch.ones(2, 2, device=dev)).cpu()
+    finally:
+        gate.set()
+    assert future.result()
+    assert dev.run(torch.get_default_dtype) == torch.float32
+
+
+def test_sending_a_class_again_spares_its_instances(dev):
+    class Net(nn.Module):
+        def forward(self, x):
+            return x * scale
+
+    scale = 1
+    first = RemoteModule(Net(), dev)
+    assert dev.run(lambda model: type(model) is Net, first)
+    scale = 5
+    assert (RemoteModule(Net(), dev)(1), first(1)) == (5, 1)
+    assert dev.run(lambda model: (isinstance(model, Net), Net()(1)), first) == (True, 5)
+
+
+def test_a_cached_function_is_sent(dev):
+    @functools.lru_cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    assert dev.run(fibonacci, 10) == 55
 
 
 def test_a_hook_on_the_client_is_refused(dev):

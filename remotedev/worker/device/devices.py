@@ -19,7 +19,7 @@ from ...wire.messages import (
     SplitRandom,
     TuneDevice,
 )
-from ..python import jobs
+from .. import jobs
 from ..store import Store
 from . import cpu
 

@@ -13,13 +13,14 @@ from torch import nn
 from ...protocol import generators, packages
 from ...protocol.values import describe_error
 from ...wire.calls import Call, CallResults, Changes, KeptGraph
+from .. import jobs
 from ..device.devices import Devices
 from ..failures import Failures
 from ..kernels import autograd
 from ..port import Port
 from ..results import Results, methods_of
 from ..store import Store
-from . import iterables, jobs, kept, lending, sharing, streams
+from . import iterables, kept, lending, sharing, streams
 from .changes import Watch
 from .classes import Classes
 from .inputs import Input, handles_in, parameter_at, tensor_at

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import jobs
 from ..store import Store
-from . import jobs
 from .inputs import Location, parameter_at
 from .snapshots import ATOMS, DEFINITIONS
 

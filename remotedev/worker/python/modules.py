@@ -9,9 +9,10 @@ from ...protocol import internals
 from ...protocol.internals import own_buffers, own_children, own_parameters
 from ...protocol.tensors import GradRole
 from ...protocol.values import class_name
+from .. import jobs
 from ..results import Results, methods_of, placement
 from ..store import Store
-from . import jobs, kept
+from . import kept
 from .inputs import Location, handles_in, parameter_at, tensor_at
 
 

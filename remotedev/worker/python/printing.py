@@ -12,8 +12,8 @@ from typing import Any
 from ...doorbell import Doorbell
 from ...protocol.values import class_name
 from ...wire.messages import Event, Printed, Warned
+from .. import jobs
 from ..port import LinkEnded, Port
-from . import kept
 
 _PATIENCE = 3.0
 _MOST_WAITING = 1000
@@ -46,14 +46,14 @@ class Printer:
     def _warn(self, message: Any, category: Any, filename: str, line: int, *_: object) -> None:
         classes = [class_name(kind) for kind in category.__mro__]
         is_sent = self.forward(Warned(classes, str(message), filename, line))
-        if not is_sent and (self.port or kept.running) and (filename, line) not in self._logged:
+        if not is_sent and (self.port or jobs.unfinished) and (filename, line) not in self._logged:
             self._logged.add((filename, line))
             sys.stderr.write(warnings.formatwarning(message, category, filename, line))
 
     def forward(self, event: Event) -> bool:
         """False if it belongs in the log."""
         port, thread = self.port, threading.current_thread()
-        is_jobs = kept.running and thread is not threading.main_thread()
+        is_jobs = jobs.unfinished and thread is not threading.main_thread()
         if port is None or is_jobs or os.getpid() != self._pid or port.is_sending():
             return False
         (sent := threading.Lock()).acquire()

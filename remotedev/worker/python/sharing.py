@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...protocol import internals
 from ...protocol.settings import Follower
-from . import jobs
+from .. import jobs
 
 _DTYPE = "default dtype"
 _WAIT = "Wait for the job, cancel it, or use another worker."
@@ -61,11 +60,11 @@ def _draws(op: Any, given: dict[str, Any]) -> bool:
     return all(given.get(name) not in (0, False) for name in _SWITCHES)
 
 
-class _Guard(TorchDispatchMode):
+class _Guard(internals.private("torch.utils._python_dispatch.TorchDispatchMode")):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._settings = settings
 
     @classmethod

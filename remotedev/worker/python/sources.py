@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from types import CodeType
 
 from ...wire.importer import SourceImporter, Sources
-from . import jobs
+from .. import jobs
 
 _in_use: Sources = {}
 
