@@ -36,6 +36,7 @@ class Classes:
             if earlier not in _held or key in self._unchanged:
                 kind = earlier
         self._made[key], _keys[kind] = kind, key
+        _latest.setdefault(key, kind)
         return kind
 
     def load(self, unpickle: Callable[[], Any], *, beside_job: bool) -> Any:

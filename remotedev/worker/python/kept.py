@@ -51,7 +51,7 @@ def forget(name: str) -> None:
 
 def parameters_of(name: str) -> list[nn.Parameter]:
     """Those that an object holds, such as an optimizer. A module's come with its proxy."""
-    found, queue, seen = [], [values[name]], set()
+    found, queue, seen = [], [values[name]], set[int]()
     if isinstance(queue[0], (nn.Module, torch.Tensor)):
         return []
     while queue:

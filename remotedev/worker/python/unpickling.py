@@ -17,9 +17,9 @@ from .classes import Classes
 
 
 class Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, attachments: list[Any], classes: Classes) -> None:
+    def __init__(self, data: bytes, attachments: list[Any], classes: Classes | None = None) -> None:
         super().__init__(io.BytesIO(data))
-        self._attachments, self._classes = attachments, classes
+        self._attachments, self._classes = attachments, classes or Classes()
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "remotedev.proxies.pickling":
