@@ -34,11 +34,15 @@ def _announce() -> None:
         observer()
 
 
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """At its next line of Python. None takes back one that it has not raised yet."""
+def _interrupt(thread: int) -> None:
+    """At its next line of Python."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None
+        ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
     )
+
+
+def _take_interrupt() -> None:
+    """A call raises one that is due. After withdrawing it, Python 3.11 would hang once traced."""
 
 
 class Job:
@@ -75,7 +79,7 @@ class Job:
             finally:
                 with self._lock:
                     self._thread = None
-                    _raise_in(threading.get_ident(), None)
+                _take_interrupt()
         except BaseException as error:
             self._error, self._trace = error, error.__traceback__
             print(
@@ -111,7 +115,7 @@ class Job:
         with self._lock:
             self._is_cancelled = True
             if self._thread:
-                _raise_in(self._thread, KeyboardInterrupt)
+                _interrupt(self._thread)
                 self._thread = None  # A second one could land in the lines that record the first.
 
     def outcome(self) -> tuple[bool, Any]:

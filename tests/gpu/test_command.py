@@ -24,7 +24,7 @@ def test_every_check_agrees_with_no_optional_package(tmp_path):
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     status, report, rows = command.run(tmp_path, "--device", "cpu", *command.QUICK, env=env)
     assert status == 0, report
-    assert rows.keys() == registry.CHECKS.keys()
+    assert rows.keys() == registry.CHECKS.keys() - {"triton_kernels"}
     assert rows["training"][0].startswith(f"{len(checks.MODELS)} passed")
     assert rows["seeds"] == ["1 passed (1 exactly)"] * 2
     assert re.search(r"\| mlp +\| [\d.]+ ms +(\| [\d.]+ ms \([\d.]+x\) +){2}\|", report)

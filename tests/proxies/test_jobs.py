@@ -2,6 +2,7 @@
 
 import functools
 import random
+import sys
 import threading
 
 import pytest
@@ -122,3 +123,15 @@ def test_a_hook_on_the_client_is_refused(dev):
     model.register_forward_hook(print)
     with pytest.raises(RuntimeError, match="a job cannot run a hook"):
         dev.submit(id, model)
+
+
+def test_code_can_be_traced_after_a_job(dev):
+    def traced():
+        earlier = sys.gettrace()
+        sys.settrace(lambda *_: None)
+        try:
+            return (lambda: 2)()
+        finally:
+            sys.settrace(earlier)
+
+    assert dev.submit(int, "1").result() + dev.run(traced) == 3
