@@ -64,7 +64,7 @@ class Executor:
         self._taken = 0  # How many commands there have been, those still in `_commands` included.
         self._events = events = Events(store)
         self._flights = flights = Flights(failures, self._fail)
-        calls = Calls(store, failures, own, port)
+        self.calls = calls = Calls(store, failures, own, port)
         copies = Copies(store, failures, port.exchange, self._fail)
         hub = Hub()
         cache = DiskCache(port.ask_for_entry, hub)

@@ -18,7 +18,6 @@ import torch
 
 from .. import pipes
 from ..protocol.internals import torch_version_problem
-from ..wire.calls import Call
 from ..wire.keeping import ChooseGpu, WatchJob
 from ..wire.messages import AddSources, CannotStart, Hello, SeedAll
 from . import jobs
@@ -143,7 +142,7 @@ def executor_for(port: Port, name: str, settings: sharing.Settings) -> Executor:
 
         table[command.job][0].ended.add_done_callback(reply)
 
-    calls = executor.handlers[Call].__self__  # type: ignore[attr-defined]
+    calls = executor.calls
     calls.settings = settings
     executor.handlers[AddSources] = lambda command: calls.sources.add(command.sources)
     executor.handlers[SeedAll] = lambda c: jobs.in_turn(lambda: torch.manual_seed(c.seed))

@@ -22,18 +22,14 @@ def test_trainer_finds_the_gpu(tmp_path):
 
 def test_compiled_libraries_run_on_the_worker_or_say_why_not(tmp_path):
     code = """
-        import torchvision, triton
+        import torchvision
         boxes, scores = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2.1]]), torch.tensor([0.1, 0.9])
         assert torchvision.ops.nms(boxes.cuda(), scores.cuda(), 0.5).tolist() == [1]
 
-        @triton.jit
-        def fill(pointer):
-            pass
-
-        with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-            triton.runtime.driver.active.get_current_target()
-        with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-            fill[(1,)](boxes.cuda())
+        import importlib.util
+        assert importlib.util.find_spec("triton") is None
+        with pytest.raises(ModuleNotFoundError, match="TRITON_INTERPRET=1"):
+            import triton
     """
     run_as_cuda(tmp_path, code)
 

@@ -49,16 +49,6 @@ def test_trls_trainers_give_the_local_losses(tmp_path):
     assert losses == pytest.approx(expected, rel=1e-3)
 
 
-def test_triton_is_not_found_if_the_worker_cannot_run_it(tmp_path):
-    code = """
-        import importlib.util
-        assert importlib.util.find_spec("triton") is None
-        with pytest.raises(ModuleNotFoundError, match="TRITON_INTERPRET=1"):
-            import triton
-    """
-    run_as_cuda(tmp_path, code)
-
-
 @pytest.mark.sliced
 @pytest.mark.parametrize("has_triton", [True, False])
 def test_a_llama_that_liger_has_patched_launches_its_kernels(has_triton):
