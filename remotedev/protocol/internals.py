@@ -47,6 +47,7 @@ aten: Any = torch.ops.aten
 
 all_op_names = private("torch._C._dispatch_get_all_op_names")
 describe_op = private("torch._C._dispatch_dump")
+DispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
 set_conj = private("torch._C._set_conj")
 set_neg = private("torch._C._set_neg")
 pytree_nodes = private("torch.utils._pytree.SUPPORTED_NODES")

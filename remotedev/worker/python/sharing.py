@@ -60,7 +60,7 @@ def _draws(op: Any, given: dict[str, Any]) -> bool:
     return all(given.get(name) not in (0, False) for name in _SWITCHES)
 
 
-class _Guard(internals.private("torch.utils._python_dispatch.TorchDispatchMode")):  # type: ignore[misc]
+class _Guard(internals.DispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, settings: Settings) -> None:
