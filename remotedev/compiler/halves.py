@@ -15,7 +15,7 @@ from ..ops.dispatch import kernel_for
 from ..ops.meta import prediction
 from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.graphs import build
-from ..protocol.internals import aten, storage_identity, unsafe_view
+from ..protocol.internals import aten, memory_of, unsafe_view
 from ..protocol.tensors import TensorMeta, extent, is_dense, meta_of
 from ..protocol.trees import tensors_in
 from ..tensors import storage, targets
@@ -142,23 +142,19 @@ def _predict(nodes: list[Any], target: Target, args: Sequence[Any], _: Any) -> l
     outputs = list(prediction.with_fakes(build(nodes).forward, target.device.type, args, {}, fakes))
     positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
     bases = {
-        _memory(fake): (True, position) for position, fake in zip(positions, fakes, strict=True)
+        memory_of(fake): (True, position) for position, fake in zip(positions, fakes, strict=True)
     }
     for position, output in enumerate(outputs):
         if isinstance(output, Tensor) and _is_whole(output):
-            bases.setdefault(_memory(output), (False, position))
+            bases.setdefault(memory_of(output), (False, position))
     for position, output in enumerate(outputs):
         if isinstance(output, Tensor):
-            base = bases.get(_memory(output), (False, position))
+            base = bases.get(memory_of(output), (False, position))
             if base != (False, position):
                 outputs[position] = _View(
                     *base, int(output.storage_offset()) * output.itemsize, meta_of(output)
                 )
     return outputs
-
-
-def _memory(tensor: Tensor) -> int:
-    return storage_identity(tensor.untyped_storage())
 
 
 def _is_whole(tensor: Tensor) -> bool:

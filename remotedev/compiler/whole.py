@@ -17,7 +17,7 @@ from ..ops.dispatch import kernel_for
 from ..ops.meta.shape_rules import blank
 from ..ops.operators import ALL_GROUPS, Operator
 from ..protocol.graphs import Effects, Input
-from ..protocol.internals import storage_identity
+from ..protocol.internals import memory_of
 from ..protocol.tensors import has_parts, without_overlap
 from ..protocol.trees import tensors_in
 from ..tensors import targets
@@ -32,10 +32,6 @@ _PLAIN = Tensor, torch.nn.Parameter
 
 def _value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
-def _memory(tensor: Tensor) -> int:
-    return storage_identity(tensor.untyped_storage())
 
 
 class Whole:
@@ -63,7 +59,7 @@ class Whole:
         self._nodes = graphs.as_data(_for_worker(graph, target.device), target.device)
         self._kernels: dict[Target, Callable[..., Any]] = {}
         self._effects = self._compile(target)
-        memory = [_memory(each) if isinstance(each, Tensor) else None for each in given]
+        memory = [memory_of(each) if isinstance(each, Tensor) else None for each in given]
         for position in self._effects.written:
             if given[position].is_cpu or memory.count(memory[position]) > 1:
                 raise CannotShip("changes an input that is on the CPU or shares its memory")
@@ -180,8 +176,8 @@ def _check(graph: fx.GraphModule, nodes: list[fx.Node], given: Any, results: Any
             raise CannotShip("takes or returns a tensor that is not plain")
     if any(tensor.is_cpu and tensor.requires_grad for tensor in tensors_in(given)):
         raise CannotShip("computes a gradient on the CPU")
-    made = list(map(_memory, tensors_in(results)))
-    if len(set(made) - set(map(_memory, tensors_in(given)))) < len(made):
+    made = list(map(memory_of, tensors_in(results)))
+    if len(set(made) - set(map(memory_of, tensors_in(given)))) < len(made):
         raise CannotShip("returns tensors that share memory")
 
 

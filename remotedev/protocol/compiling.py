@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from .graphs import Effects
-from .internals import private, storage_identity
+from .internals import memory_of, private
 
 
 def marked_static(tensor: torch.Tensor, dims: Sequence[int], *, address: bool) -> torch.Tensor:
@@ -85,7 +85,7 @@ def compile_whole(
 
 
 def _memory(value: Any) -> int | None:
-    return storage_identity(value.untyped_storage()) if torch.is_tensor(value) else None
+    return memory_of(value) if torch.is_tensor(value) else None
 
 
 def _is_plain(facts: Any) -> bool:

@@ -118,10 +118,14 @@ def makes_sparse_gradient(node: Any) -> bool:
     return bool(getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False))
 
 
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage."""
+    return storage_identity(tensor.untyped_storage())
+
+
 def owners_of(tensor: Any) -> int:
     """It grows when compiled code keeps the tensor, or a view of it."""
-    storage = storage_identity(tensor.untyped_storage())
-    return int(tensor._use_count() + torch._C._storage_Use_Count(storage))
+    return int(tensor._use_count() + torch._C._storage_Use_Count(memory_of(tensor)))
 
 
 def higher_order_op(name: str) -> Any:

@@ -188,7 +188,7 @@ def run_and_describe(store: Store, runner: Runner, command: messages.Op) -> tupl
     for position, _, _ in runner.tensors:
         handle = command[position] & HANDLE_MASK
         if (base := store.table[handle][1]) is not None:
-            results.known[internals.storage_identity(base.untyped_storage())] = handle
+            results.known[internals.memory_of(base)] = handle
     moved = [
         [index, results.add_tensor(tensor)]
         for index, tensor in enumerate(written)

@@ -253,7 +253,7 @@ def _autocasting(
 
 def _storages_of(values: list[Any]) -> set[int]:
     dense = [x for x in values if isinstance(x, Tensor) and x.layout is torch.strided]
-    return {internals.storage_identity(x.untyped_storage()) for x in dense}
+    return {internals.memory_of(x) for x in dense}
 
 
 def _are_apart(outputs: list[Any], given: set[int]) -> bool:

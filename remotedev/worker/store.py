@@ -122,7 +122,7 @@ class Store:
 
     def expose(self, handle: int) -> None:
         if handle not in self.exposed:
-            identity = internals.storage_identity(self.table[handle][1].untyped_storage())
+            identity = internals.memory_of(self.table[handle][1])
             self.exposed[handle] = identity
             self._handles[identity] = handle
 

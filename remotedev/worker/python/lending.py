@@ -41,10 +41,6 @@ def _find(name: str) -> Any:
         raise missing_package(error) from None
 
 
-def _memory(tensor: torch.Tensor) -> int:
-    return internals.storage_identity(tensor.untyped_storage())
-
-
 def _tensors(*values: Any) -> list[torch.Tensor]:
     return list(filter(torch.is_tensor, internals.tree_leaves(values)))
 
@@ -56,8 +52,11 @@ def named(name: str, lent: list[bool], /, *args: Any, **kwargs: Any) -> Any:
     result = _find(name)(*args, **kwargs)
     outputs = _tensors(result)
     if watched and not any(x.grad_fn for x in outputs):  # A graph holds its inputs too.
-        returned = {_memory(x) for x in outputs if x.layout is torch.strided}
-        if any(internals.owners_of(x) > n and _memory(x) not in returned for x, n in watched):
+        returned = {internals.memory_of(x) for x in outputs if x.layout is torch.strided}
+        if any(
+            internals.owners_of(x) > n and internals.memory_of(x) not in returned
+            for x, n in watched
+        ):
             raise RuntimeError(
                 f"{name.replace(':', '.')} kept a tensor that is on the CPU or needs a gradient, "
                 "and the worker has only a copy of such a tensor. Pass a detached tensor on the "
