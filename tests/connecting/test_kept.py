@@ -299,7 +299,8 @@ def test_the_tutorials_model_survives_a_restart_of_the_kernel(box, capsys):
         client.wait_for_ready(240)
         box.relay.reset_after = 10**9
         run(cell)
-        assert 0 < 10**9 - box.relay.reset_after < 10**6
+        # The weights are 3.2 MB. Our source and the test of the link's speed take up to 1.4.
+        assert 0 < 10**9 - box.relay.reset_after < 2 * 10**6
         assert shown == [before]
         assert before.startswith("tensor([[")
         run("dev.run(__import__('os').getpid)")
