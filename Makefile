@@ -126,9 +126,9 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
-	$(BIN)/python -c 'import subprocess, sys; from remotedev.native import build; sys.exit( \
-		subprocess.call([*sys.argv[1:], "--", *build.compile_flags()]))' \
-		$(BIN)/clang-tidy --quiet remotedev/native/csrc/core.cpp
+	$(BIN)/python -c 'import subprocess, sys; from remotedev.protocol import toolchain; sys.exit( \
+		subprocess.call([*sys.argv[1:], "--", *toolchain.compile_flags()]))' \
+		$(BIN)/clang-tidy --quiet remotedev/native/csrc/*.cpp
 
 bench: $(VENV)/.ready
 	$(BIN)/python -m benchmarks $(if $(DEVICE),--device '$(DEVICE)') $(ARGS)

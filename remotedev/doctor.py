@@ -15,12 +15,13 @@ from .device import RemoteDevice
 from .errors import RemoteError
 from .links import ssh
 from .native import build
-from .native.choice import core, is_turned_off
+from .native.choice import core
 from .protocol import trials
 from .protocol.tensors import from_bytes
+from .protocol.toolchain import NotBuilt, is_turned_off
 from .runtime.device_module import devices, memory
 from .tensors import targets
-from .wire.messages import RunTrial
+from .wire.messages import BuildCore, RunTrial
 
 _NAME = "doctor"
 _say = partial(print, flush=True)
@@ -50,7 +51,7 @@ def examine(
 ) -> None:
     _say(f"client      Python {platform.python_version()}, torch {torch.__version__}")
     if not is_turned_off():
-        with contextlib.suppress(build.NotBuilt):  # The next line says why.
+        with contextlib.suppress(NotBuilt):  # The next line says why.
             build.library(retry=True)
     _say(f"core        {core().description}")
     _say(f"connecting  {' '.join(target) or 'a spawned worker'}")
@@ -60,6 +61,7 @@ def examine(
         named = RemoteDevice(f"{_NAME}/{specs.parse(url).device if url else 'cpu'}")
         facts = targets.resolve(named).session.facts
         _say(f"worker      Python {facts.python}, torch {facts.torch}, on {facts.host}")
+        _say(f"its core    {targets.resolve(named).session.ask(BuildCore())}")
         if facts.python.split(".")[:2] != list(platform.python_version_tuple()[:2]):
             _say("note        dev.run() sends your code as source, since the Pythons differ")
         for name in worker.devices:

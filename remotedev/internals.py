@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import logging
-import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,7 +19,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 enter_autocast = private("torch.amp._enter_autocast")
 from_dlpack = private("torch._C._from_dlpack")
 to_dlpack = private("torch._C._to_dlpack")
-tensor_identity = private("torch._C.TensorBase._cdata").__get__
 NativeGenerator = private("torch._C.Generator")
 increment_versions = private("torch._C._increment_version")
 backward_pass = private("torch._C._current_graph_task_id")
@@ -29,7 +27,6 @@ is_view = private("torch.Tensor._is_view")
 is_excluded = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
 allow_jit_fusion_on_gpus = private("torch._C._jit_override_can_fuse_on_gpu")
 has_cuda = private("torch._C._has_cuda")
-torch_commit = private("torch.version.git_version")
 generator_identity = private("torch._C.Generator._cdata").__get__
 has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key")
 ops_with_kernel = private("torch._C._dispatch_get_registrations_for_dispatch_key")
@@ -81,8 +78,6 @@ _FrameAction = private("torch._C._dynamo.eval_frame._FrameAction")
 _FrameExecStrategy = private("torch._C._dynamo.eval_frame._FrameExecStrategy")
 _forward_ad = private("torch.autograd.forward_ad")
 private("torch.autograd.forward_ad._current_level")
-
-schema_of = operator.attrgetter("_schema")
 
 
 def device_type_code(key: str) -> int:

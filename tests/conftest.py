@@ -13,6 +13,8 @@ import torch
 import remotedev
 from remotedev import RemoteDevice
 from remotedev.native.choice import core
+from remotedev.protocol.toolchain import is_turned_off
+from remotedev.worker import core as worker_core
 
 from . import servers
 from .support import ROOT, rpc_environment, running, uninstall_triton
@@ -22,6 +24,8 @@ os.environ["YOLO_CONFIG_DIR"] = str(ROOT / "build")
 (ROOT / "build").mkdir(exist_ok=True)
 torch.set_num_threads(1)
 core()  # Built now, so that no test's child process announces the build.
+if not is_turned_off():
+    worker_core.build().run()  # A worker would run its first ops in Python.
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -12,7 +12,7 @@ from .. import internals
 from ..errors import RemoteError
 from ..protocol import compiling
 from ..protocol.graphs import find_target
-from ..protocol.internals import aten
+from ..protocol.internals import aten, schema_of
 from ..protocol.names import ANY_OVERLOAD
 from ..protocol.trees import tensors_in
 from ..tensors.targets import TYPE
@@ -74,7 +74,7 @@ def written_inputs(graph: fx.Graph) -> tuple[int, ...]:
     inputs = list(graph.find_nodes(op="placeholder"))
     written = []
     for node in graph.nodes:
-        if hasattr(node.target, "overloadpacket") and internals.schema_of(node.target).is_mutable:
+        if hasattr(node.target, "overloadpacket") and schema_of(node.target).is_mutable:
             changed: Any = node.args[0]
             if node.target is not aten.copy_.default or changed not in inputs:
                 raise CannotShip(f"calls {node.target}")

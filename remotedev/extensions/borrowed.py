@@ -19,8 +19,8 @@ from ..cuda_mode import foreign
 from ..internals import breaks_graphs
 from ..kernels import custom_ops
 from ..launching import BORROWED_FOLDER
-from ..native.build import cache_folder
 from ..patches.patch import Patch, apply, around
+from ..protocol.listings import cache_folder
 from ..proxies.objects import RemoteObject
 from ..tensors import targets
 from . import calling

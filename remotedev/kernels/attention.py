@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.backends import cuda
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import internals
 from ..ops import settings
-from ..ops.redirects import Redirect, taken
-from ..protocol.internals import torch_version
+from ..ops.redirects import call
+from ..protocol.internals import aten, torch_version
 from ..tensors import targets
 from ..tensors.targets import Target
 from ..wire.messages import ChooseAttention
@@ -63,16 +62,16 @@ def _choose(target: Target, tensors: list[Any], *options: Any, **named: Any) -> 
     return _choices[question]
 
 
-def can_use(backend: SDPBackend, call: Any, debug: bool = False) -> bool:
+def can_use(backend: SDPBackend, params: Any, debug: bool = False) -> bool:
     """As `torch.backends.cuda.can_use_flash_attention` and its kin."""
-    parts = [call.query, call.key, call.value, call.attn_mask]
-    if not _can_be_fused(call.query, call.key, call.value, call.attn_mask, call.is_causal):
+    parts = query, key, value, mask = [params.query, params.key, params.value, params.attn_mask]
+    if not _can_be_fused(query, key, value, mask, params.is_causal):
         return False
-    if call.query.is_cpu or (target := targets.resolve(call.query.device)).device.type == "cpu":
+    if query.is_cpu or (target := targets.resolve(query.device)).device.type == "cpu":
         return False  # The caller would go on to call an op that only a GPU has.
     with sdpa_kernel([backend, SDPBackend.MATH]):
-        options = call.dropout, call.is_causal
-        return bool(_choose(target, parts, *options, enable_gqa=call.enable_gqa) == backend.value)
+        options = params.dropout, params.is_causal
+        return bool(_choose(target, parts, *options, enable_gqa=params.enable_gqa) == backend.value)
 
 
 def _is_fused_as_a_batch_of_one(*parts: Tensor) -> bool:
@@ -102,11 +101,12 @@ def _unfused(*given: Any, **named: Any) -> Any:
         return composites.decomposed(NAME, *given, **named)
     if mask is not None and mask.dtype == torch.bool:
         mask = _additive(mask, -math.inf, query.dtype)
-    return Redirect(internals.math_attention, (query, key, value, mask, dropout, is_causal), named)
+    return call(internals.math_attention, query, key, value, mask, dropout, is_causal, **named)
 
 
-def _additive(mask: Tensor, blocked: float, dtype: torch.dtype) -> Tensor:
-    return torch.where(mask, 0.0, torch.scalar_tensor(blocked, dtype=dtype, device=mask.device))
+def _additive(mask: Tensor, blocked: float, dtype: torch.dtype) -> Any:
+    filler = call(aten.scalar_tensor.default, blocked, dtype=dtype, device=mask.device)
+    return call(aten.where.ScalarSelf, mask, 0.0, filler)
 
 
 def attention(
@@ -123,9 +123,11 @@ def attention(
     given = query, key, value, mask, dropout, is_causal
     named: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     if _is_fused_as_a_batch_of_one(query, key, value):
-        mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
-        batch = query[None], key[None], value[None], mask
-        return taken(attention(*batch, dropout, is_causal, **named)).squeeze(0)
+        while mask is not None and mask.dim() < 4:
+            mask = call(aten.unsqueeze.default, mask, 0)
+        query, key, value = (call(aten.unsqueeze.default, t, 0) for t in (query, key, value))
+        batch = attention(query, key, value, mask, dropout, is_causal, **named)
+        return call(aten.squeeze.dim, batch, 0)
     if not _can_be_fused(query, key, value, mask, is_causal):
         return _unfused(*given, **named)
     target = targets.resolve(query.device.index)
@@ -150,28 +152,31 @@ def stream(
         mask = _additive(mask, blocked, query.dtype)
     if device_type == "cpu":
         options = {"attn_mask": mask, "scale": scale}
-        return Redirect(internals.flash_on_cpu, (query, key, value, dropout, is_causal), options)
+        return call(internals.flash_on_cpu, query, key, value, dropout, is_causal, **options)
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
     if choice == SDPBackend.CUDNN_ATTENTION.value:
         arguments = query, key, value, mask, trains, dropout, is_causal
-        return Redirect(internals.cudnn_attention, arguments, {"scale": scale})
+        return call(internals.cudnn_attention, *arguments, scale=scale)
     if choice == SDPBackend.EFFICIENT_ATTENTION.value:
         if mask is not None:
             trains = trains or (torch.is_grad_enabled() and mask.requires_grad)
-            mask = _aligned(mask).expand(*query.shape[:3], key.size(2))
+            mask = call(aten.expand.default, _aligned(mask), [*query.shape[:3], key.size(2)])
         arguments = query, key, value, mask, trains, dropout, is_causal
-        return Redirect(internals.efficient_attention, arguments, {"scale": scale})
+        return call(internals.efficient_attention, *arguments, scale=scale)
     width = query.size(-1)
-    padded = [functional.pad(t, (0, -width % 8)) if width % 8 else t for t in (query, key, value)]
+    padded = [_padded(t) if width % 8 else t for t in (query, key, value)]
     scale = 1 / math.sqrt(width) if scale is None else scale
-    flash = Redirect(internals.flash_attention, (*padded, dropout, is_causal), {"scale": scale})
-    return taken(flash)[..., :width] if width % 8 else flash
+    flash = call(internals.flash_attention, *padded, dropout, is_causal, scale=scale)
+    return call(aten.slice.Tensor, flash, -1, 0, width) if width % 8 else flash
 
 
-def _aligned(mask: Tensor) -> Tensor:
+def _padded(tensor: Tensor) -> Any:
+    return call(aten.pad.default, tensor, [0, 8 - tensor.size(-1) % 8])
+
+
+def _aligned(mask: Tensor) -> Any:
     """The memory-efficient kernel reads a mask's rows eight elements at a time."""
     *outer, inner = mask.stride()
     if inner == 1 and all(isinstance(step, int) and step % 8 == 0 for step in outer):
         return mask
-    width = mask.size(-1)
-    return functional.pad(mask, (0, 8 - width % 8))[..., :width]
+    return call(aten.slice.Tensor, _padded(mask), -1, 0, mask.size(-1))

@@ -12,7 +12,8 @@ from .. import internals
 from ..ops.dispatch import generic, kernel_for
 from ..ops.meta import shape_rules
 from ..ops.operators import ALL_GROUPS, Operator
-from ..ops.redirects import NATIVE_KERNEL
+from ..ops.redirects import NATIVE_KERNEL, call
+from ..protocol.internals import aten
 from ..protocol.names import find_op
 from ..protocol.tensors import has_parts
 from ..protocol.trees import tensors_in
@@ -170,9 +171,9 @@ def widening_softmax(name: str) -> Kernel:
     def kernel(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
         widens = dtype is torch.float32 and x.dtype is torch.float16 and not has_parts(x)
         if widens and worker_type(x) == "cuda":
-            return fused(x, dim, True)
+            return call(fused, x, dim, True)
         if widens:  # Torch would ask the same of anything that says it is CUDA.
-            return fused(x.float(), dim, False)
+            return call(fused, call(aten.to.dtype, x, torch.float32), dim, False)
         return NATIVE_KERNEL
 
     return kernel
@@ -207,7 +208,8 @@ def dropout(x: Tensor, p: float, train: bool) -> Any:
     """Torch takes any remote device for a GPU, whose fused dropout rounds differently."""
     if not (train and 0 < p < 1 and x.numel()) or has_parts(x) or worker_type(x) != "cpu":
         return NATIVE_KERNEL
-    return x * torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
+    noise = call(aten.bernoulli_.float, call(aten.empty_like.default, x), 1 - p)
+    return call(aten.mul.Tensor, x, call(aten.div_.Scalar, noise, 1 - p))
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

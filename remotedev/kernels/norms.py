@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..ops.redirects import Redirect
+from ..ops.redirects import call
 from ..protocol.tensors import CHANNELS_LAST
 
 
@@ -28,7 +28,7 @@ def _batch_norm(x: Tensor, *rest: Any) -> Any:
     for part in parameters:
         if part is None or (part.shape, part.stride(), part.dtype) != (shape, (1,), torch.float32):
             return None
-    return Redirect(internals.training_batch_norm, (x, *parameters, momentum, eps))
+    return call(internals.training_batch_norm, x, *parameters, momentum, eps)
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) -> Any:
@@ -36,7 +36,7 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) 
         return None
     if not (x.is_contiguous() and list(weight.shape) == shape == list(x.shape[-len(shape) :])):
         return None
-    return Redirect(internals.fused_rms_norm, (x, shape, weight, eps))
+    return call(internals.fused_rms_norm, x, shape, weight, eps)
 
 
 AS_ONE_OP: dict[str, Callable[..., Any]] = {"batch_norm": _batch_norm, "rms_norm": _rms_norm}

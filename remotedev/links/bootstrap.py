@@ -29,6 +29,8 @@ ENVIRONMENT = "~/.local/share/remotedev/environment"
 # An installed remotedev of another version may be there too, so ours goes by another name.
 WORKER_PACKAGE = "_remotedev_worker"
 SHARED_PARTS = "doorbell.py", "interfaces.py", "pipes.py", "wire", "protocol"
+_WORKER_CORE = "native/csrc/python_abi.h", "native/csrc/worker.cpp"
+_ROOT = Path(__file__).parent.parent
 
 # Any Python must be able to parse this, to say that it is too old.
 _MAIN = f"""
@@ -56,11 +58,10 @@ def _source(module: str, text: str, is_package: bool) -> Sources:
 @functools.cache
 def package_sources(name: str, *parts: str) -> Sources:
     """Some of remotedev's files and folders, as a package of another name."""
-    root = Path(__file__).parent.parent
     found = _source(name, "", True)
-    for part in map(root.joinpath, parts):
+    for part in map(_ROOT.joinpath, parts):
         for path in part.rglob("*.py") if part.is_dir() else [part]:
-            module = ".".join((name, *path.relative_to(root).with_suffix("").parts))
+            module = ".".join((name, *path.relative_to(_ROOT).with_suffix("").parts))
             text = path.read_text(encoding="utf-8")
             found |= _source(module.removesuffix(".__init__"), text, path.stem == "__init__")
     return found
@@ -111,6 +112,8 @@ def _worker_sources() -> Sources:
     sources = dict(package_sources(WORKER_PACKAGE, *SHARED_PARTS, "worker"))
     for module in cloudpickle, cloudpickle.cloudpickle:
         sources |= _source(module.__name__, inspect.getsource(module), module is cloudpickle)
+    for name in _WORKER_CORE:
+        sources |= _source(name, (_ROOT / name).read_text(encoding="utf-8"), False)
     return sources
 
 

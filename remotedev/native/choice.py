@@ -1,17 +1,13 @@
 """The one place that chooses a core."""
 
 import functools
-import os
 
 from ..errors import RemoteError
+from ..protocol.toolchain import NotBuilt, is_turned_off
 from . import build, gil
 from .base import Core
 from .compiled import CompiledCore
 from .fallback import FallbackCore
-
-
-def is_turned_off() -> bool:
-    return os.environ.get("REMOTEDEV_NATIVE", "").lower() in ("0", "false")
 
 
 @functools.cache
@@ -21,7 +17,7 @@ def core() -> Core:
         return FallbackCore("REMOTEDEV_NATIVE turns the compiled one off")
     try:
         path = build.library()
-    except build.NotBuilt as reason:
+    except NotBuilt as reason:
         return FallbackCore(str(reason))
     try:
         return CompiledCore(path)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import internals
-from ..protocol.internals import storage_identity
+from ..protocol.internals import storage_identity, tensor_identity
 from ..protocol.tensors import TensorMeta, extent
 from ..session import handles, threads
 from .base import TYPE, Services, sample_of, unsupported_dtype
@@ -112,7 +112,7 @@ class CompiledCore:
     def _code_of(self, dtype: torch.dtype) -> int:
         if dtype not in self._codes:
             sample = sample_of(dtype)
-            self._codes[dtype] = self._library.dtype_code(internals.tensor_identity(sample))
+            self._codes[dtype] = self._library.dtype_code(tensor_identity(sample))
         if (code := self._codes[dtype]) < 0:
             raise unsupported_dtype(dtype)
         return code
@@ -167,8 +167,8 @@ class CompiledCore:
         codes = bytes(map(self._code_of, dtypes))
         return bool(self._library.cache_casts(name.encode(), codes, len(codes)))
 
-    def cache_redirect(self, name: bytes, op: str, words: list[float]) -> None:
-        self._library.cache_redirect(name, *_parts(op), struct.pack(f"{len(words)}d", *words))
+    def cache_redirect(self, name: bytes, steps: tuple[Any, ...]) -> None:
+        self._library.cache_redirect(name, ctypes.py_object(steps))
 
     def set_nbytes(self, storage: Any, nbytes: int) -> None:
         self._library.set_nbytes(storage_identity(storage), nbytes)

@@ -5,6 +5,7 @@ import sys
 import warnings
 
 from ..errors import RemoteError
+from ..protocol.toolchain import NotBuilt
 from . import build
 
 # Python has no function for this, but does it for an extension that does not say it is thread-safe.
@@ -30,7 +31,7 @@ def keep_on() -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The global interpreter lock", RuntimeWarning)
             importlib.util.module_from_spec(spec)
-    except (build.NotBuilt, ImportError) as error:
+    except (NotBuilt, ImportError) as error:
         reason = str(error)
     if not _is_on():
         raise RemoteError(

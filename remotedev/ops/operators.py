@@ -9,6 +9,7 @@ import torch
 
 from .. import internals
 from ..native.base import TYPE
+from ..protocol.internals import schema_of
 from ..protocol.names import OpName, find_op
 from . import tables
 
@@ -66,7 +67,7 @@ def _holds(argument: Any, *kinds: str) -> bool:
 @functools.cache
 def operator_named(name: str) -> Operator:
     op = find_op(name)
-    schema = internals.schema_of(op)
+    schema = schema_of(op)
     is_aten = OpName.of(name).namespace == "aten"
     base = OpName.of(name).packet if is_aten else ""
     arguments = {

@@ -1,75 +1,95 @@
-"""Kernels that only choose another op or kernel. The compiled core repeats their choices.
+"""Kernels that only choose other ops or another kernel. The compiled core repeats their choices.
 
 So a choice may depend only on the arguments' metadata, grad mode and torch's switches.
 """
 
+import threading
+import weakref
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .. import internals
 from ..native.choice import compiled
+from ..protocol.internals import schema_of
 from ..protocol.names import find_op
+from ..protocol.trees import tensors_in
+
+NATIVE_KERNEL = object()  # Leaves the call to the kernel that torch had.
+_NOT_GIVEN = object()
 
 
-class Redirect(NamedTuple):
-    """Has the first result of another op stand for the call's."""
-
-    op: Any
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = {}  # noqa: RUF012 - It is never changed.
-
-
-NATIVE_KERNEL = Redirect(None)  # Leaves the call to the kernel that torch had.
-
-
-class _ArgumentKind(IntEnum):
+class _Source(IntEnum):
     """As in `native/csrc/redirects.h`."""
 
-    GIVEN, DEFAULT, NONE, BOOL, REAL = range(5)
+    TENSOR, CONSTANT, DEFAULT = range(3)
 
 
-def taken(choice: Any) -> Any:
-    """The result, for a choice other than `NATIVE_KERNEL`."""
-    return choice.op(*choice.args, **choice.kwargs)[0] if type(choice) is Redirect else choice
+class _Trace:
+    """The ops that one choice has called."""
+
+    def __init__(self, given: list[Any]) -> None:
+        self.steps: list[tuple[str, str, tuple[Any, ...]]] = []
+        self.is_whole = True  # False once an op has got a tensor from somewhere else.
+        self._tensors = [weakref.ref(x) if torch.is_tensor(x) else None for x in given]
+
+    def add(self, op: Any, arguments: list[Any], result: torch.Tensor) -> None:
+        name, _, overload = op.name().partition(".")
+        self.steps.append((name, overload, tuple(map(self._source_of, arguments))))
+        self._tensors.append(weakref.ref(result))
+
+    def _source_of(self, value: Any) -> tuple[int, Any]:
+        if not tensors_in(value):
+            return (_Source.DEFAULT, None) if value is _NOT_GIVEN else (_Source.CONSTANT, value)
+        places = [place for place, ref in enumerate(self._tensors) if ref and ref() is value]
+        self.is_whole &= bool(places)
+        return _Source.TENSOR, max(places, default=0)
+
+    def has_made(self, result: Any) -> bool:
+        last = self._tensors[-1]
+        return bool(self.is_whole and self.steps and last and last() is result)
+
+
+class _ThreadState(threading.local):
+    trace: _Trace | None = None
+
+
+_thread = _ThreadState()
+
+
+def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The first result of an op. A choice that calls all its ops this way can be repeated."""
+    result = op(*args, **kwargs)
+    result = result[0] if isinstance(result, tuple) else result
+    if trace := _thread.trace:
+        trace.add(op, _by_position(op, args, kwargs), result)
+    return result
 
 
 def kernel_for(name: str, key: str, choose: Callable[..., Any]) -> Callable[..., Any]:
-    """`choose` returns a `Redirect`, or else the call's result."""
+    """`choose` returns the call's result, or `NATIVE_KERNEL`."""
     usual = torch.library.get_kernel(f"aten::{name}", key).call_boxed
     native, full_name = compiled(), f"aten::{name}".encode()
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        choice = choose(*args, **kwargs)
-        if type(choice) is not Redirect:
-            return choice
+        outer, trace = _thread.trace, None
         if native and native.is_missing_redirect(full_name) and not internals.in_forward_ad():
-            if choice is NATIVE_KERNEL:
-                native.cache_redirect(full_name, "", [])
-            elif words := _words(choice, _by_position(find_op(name), args, kwargs)):
-                native.cache_redirect(full_name, choice.op.name(), words)
-        return usual(keys, *args, **kwargs) if choice is NATIVE_KERNEL else taken(choice)
+            trace = _Trace(_by_position(find_op(name), args, kwargs))
+        try:
+            _thread.trace = trace
+            result = choose(*args, **kwargs)
+        finally:
+            _thread.trace = outer
+        if native and trace and (result is NATIVE_KERNEL or trace.has_made(result)):
+            steps = () if result is NATIVE_KERNEL else tuple(trace.steps)
+            native.cache_redirect(full_name, steps)
+        return usual(keys, *args, **kwargs) if result is NATIVE_KERNEL else result
 
     return kernel
 
 
 def _by_position(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    rest = internals.schema_of(op).arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, _ArgumentKind.DEFAULT) for argument in rest)]
-
-
-def _words(redirect: Redirect, given: list[Any]) -> list[float] | None:
-    """None if an argument was computed, or could have come from either of two places."""
-    words: list[float] = []
-    for value in _by_position(*redirect):
-        if value is _ArgumentKind.DEFAULT or value is None:
-            words += _ArgumentKind.NONE if value is None else _ArgumentKind.DEFAULT, 0
-        elif type(value) in (bool, float):
-            words += _ArgumentKind.BOOL if type(value) is bool else _ArgumentKind.REAL, value
-        elif len(places := [n for n, each in enumerate(given) if each is value]) == 1:
-            words += _ArgumentKind.GIVEN, places[0]
-        else:
-            return None
-    return words
+    rest = schema_of(op).arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, _NOT_GIVEN) for argument in rest)]

@@ -55,6 +55,9 @@ tree_leaves = private("torch.utils._pytree.tree_leaves")
 tree_map = private("torch.utils._pytree.tree_map")
 version_of: Callable[[torch.Tensor], int] = private("torch.Tensor._version").__get__
 storage_identity: Callable[[Any], int] = private("torch.UntypedStorage._cdata").__get__
+tensor_identity = private("torch._C.TensorBase._cdata").__get__
+torch_commit = private("torch.version.git_version")
+schema_of = operator.attrgetter("_schema")
 unsafe_view = private("torch.ops.aten._unsafe_view.default")
 
 coo_indices = private("torch.Tensor._indices")

@@ -27,6 +27,10 @@ class SourceImporter:
         loader: Any = self
         return importlib.util.spec_from_loader(name, loader, is_package=self._sources[name][2])
 
+    def get_data(self, path: str) -> bytes:
+        """For `pkgutil.get_data`. A file that is no module goes by its path."""
+        return self._sources[path][1].encode()
+
     def create_module(self, _: Any) -> None:
         """The default kind of module will do."""
 

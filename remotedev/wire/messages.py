@@ -403,6 +403,13 @@ class ListDevices(Request[list[str]]):
 
 
 @dataclass
+class BuildCore(Request[str]):
+    """The answer says what runs the worker's ops from now on."""
+
+    ignores_errors = True
+
+
+@dataclass
 class QueryDevice(Request[Any]):
     ignores_errors = is_allowed_in_capture = True
     device: str

@@ -17,6 +17,7 @@ from ..wire import messages as m
 from ..wire.calls import Call, CallAhead
 from ..wire.frames import Frame
 from ..wire.importer import SourceImporter
+from .core import core
 from .device import devices
 from .device.events import Events
 from .distributed import member
@@ -60,7 +61,9 @@ class Executor:
         self._settings = settings.Follower()
         self._unconfirmed = [0, 0]
         self._captures: dict[int, Capture] = {}  # Those under way, by the client's thread.
-        self._commands: Iterator[Any] = iter(())
+        self._listed: list[Any] = []
+        self._commands: Iterator[Any] = iter(self._listed)
+        self._run_in_core: Callable[..., Any] | None = None
         self._taken = 0  # How many commands there have been, those still in `_commands` included.
         self._events = events = Events(store)
         self._flights = flights = Flights(failures, self._fail)
@@ -113,6 +116,7 @@ class Executor:
             m.QueryEvent: _plain(events.query_event),
             m.ReadMarks: _plain(events.read_marks),
             m.ListDevices: _plain(lambda _: devices.available()),
+            m.BuildCore: _plain(lambda _: core.load(retry=True)),
             m.QueryDevice: _plain(own.query),
             m.GetRandom: _plain(own.get_random),
             m.ChooseAttention: _plain(functions.choose_attention),
@@ -153,10 +157,19 @@ class Executor:
         batch, start = pickle.loads(frame.meta), self._taken
         if len(frame.blob):
             batch[-1][1][-1] += (frame.blob,)
-        for self._failures.thread, commands in batch:
-            self._commands, self._taken = iter(commands), self._taken + len(commands)
+        if not self._run_in_core:
+            self._look_for_core()
+        for self._failures.thread, self._listed in batch:
+            self._commands, self._taken = iter(self._listed), self._taken + len(self._listed)
             self._run_commands()
         self._confirm(self._taken - start, len(frame.meta) + len(frame.blob))
+
+    def _look_for_core(self) -> None:
+        if core.run_many:
+            self._run_in_core = core.run_many
+            for entry in list(self._store.table.values()):
+                if isinstance(entry, Runner):
+                    entry.use_core()
 
     def _run_commands(self) -> None:
         commands, table = self._commands, self._store.table
@@ -174,7 +187,20 @@ class Executor:
         store, table = self._store, self._store.table
         failed, windows, captures = self._failures.failed, self._failures.windows, self._captures
         flying, blank = self._flights.flying, self._failures.blank
-        for command in commands:
+        in_core = self._run_in_core
+        while True:
+            if in_core and not (failed or windows or captures or blank or flying):
+                try:
+                    command = in_core(commands, table, store.exposed, store.reserved)
+                except Exception as error:
+                    command = self._listed[-length_hint(commands) - 1]
+                    runner = table[command[0]]
+                    self._fail(error, runner.template.op, runner.effects(command))
+                    continue
+            else:
+                command = next(commands, None)
+            if command is None:
+                return None
             if flying:
                 self._join_collectives(command)
             if type(command) is int:
@@ -203,7 +229,6 @@ class Executor:
                     runner.run(command)
                 except Exception as error:
                     self._fail(error, runner.template.op, runner.effects(command))
-        return None
 
     def _join_collectives(self, command: Any) -> None:
         """Those that a free or an op has to follow."""
@@ -255,6 +280,7 @@ class Executor:
         if owed[0] >= m.WINDOW_COMMANDS // 8 or owed[1] >= m.WINDOW_BYTES // 8:
             self._port.announce(m.Progress(*owed))
             self._unconfirmed = [0, 0]
+            core.note_work(owed[0])
 
     def _run_checked(self, runner: Runner, command: m.Op) -> None:
         effects = runner.effects(command)
@@ -390,13 +416,14 @@ class Executor:
 
     def _runner_for(self, template: Template) -> Runner:
         try:
-            function = self._find(template.op)
+            function, is_op = self._find(template.op), functions.is_aten_op(str(template.op))
         except Exception:  # Let each use raise it, and work once the operator is there.
+            is_op = False
 
             def function(*args: Any, **kwargs: Any) -> Any:
                 return self._find(template.op)(*args, **kwargs)
 
-        return Runner(template, function, self._store)
+        return Runner(template, function, self._store, is_op)
 
     def _find(self, op: str | int) -> Any:
         if isinstance(op, str):

@@ -25,8 +25,9 @@ from ..protocol.tensors import (
 )
 from ..protocol.trees import leaves_of
 from ..wire.messages import Op
+from .core import core
 from .failures import Effects
-from .store import Opaque, Store, alias, interned
+from .store import Store, alias, conform, interned, mismatch
 from .unrolling import unrolled
 
 Getter = Callable[[Op], Any]
@@ -35,7 +36,13 @@ _READS = "aten::_local_scalar_dense", "download", "download_if_changed", "downlo
 
 
 class Runner:
-    def __init__(self, template: Template, function: Callable[..., Any], store: Store) -> None:
+    compiled: Any = None  # What the worker's core runs in place of `run`.
+
+    def __init__(
+        self, template: Template, function: Callable[..., Any], store: Store, is_op: bool = False
+    ) -> None:
+        """`is_op` says that `function` is the ATen op that the template names."""
+        self._may_compile = is_op
         self.template = template
         self.device = torch.device(template.device)
         self.function = function
@@ -114,6 +121,8 @@ class Runner:
         return [tensor for tensor in leaves_of(chosen) if tensor is not None]
 
     def run(self, command: Op) -> None:
+        if self.compiled and not core.run_one(self.compiled, command):
+            return
         args, kwargs = self.arguments(command)
         if self._may_resize:
             result = self._call_and_compare(args, kwargs)
@@ -121,7 +130,9 @@ class Runner:
             result = self.function(*args, **kwargs) if kwargs else self.function(*args)
         self._calls += 1
         is_settled = not (self._may_resize or (self._may_alias and self.outputs))
-        if self._calls == _CALLS_BEFORE_UNROLLING and is_settled:
+        if is_settled and self._may_compile and core.run_many:
+            self._compile()
+        if self._calls == _CALLS_BEFORE_UNROLLING and is_settled and not self.compiled:
             self._unroll(type(result) is Tensor or not self.outputs)
         if not self.outputs:
             return
@@ -139,11 +150,22 @@ class Runner:
             ):
                 self._table[command[position]] = meta, tensor
             else:
-                self._table[command[position]] = _conform(tensor, meta, opaque)
+                self._table[command[position]] = conform(tensor, meta, opaque)
+
+    def _compile(self) -> None:
+        self._may_compile = False
+        if compiled := core.compile(self.template, self.outputs, self._table):
+            self.compiled = compiled
+            vars(self).pop("run", None)
+
+    def use_core(self) -> None:
+        """For one that was unrolled before there was a core."""
+        if self._may_compile and "run" in vars(self):
+            self._compile()
 
     def _unroll(self, is_one_tensor: bool) -> None:
         """The checks that one call settles for good are behind it."""
-        names = {"function": self.function, "conform": _conform, "leaves_of": leaves_of}
+        names = {"function": self.function, "conform": conform, "leaves_of": leaves_of}
         if flat := unrolled(self.template, self._store, is_one_tensor, **names):
             vars(self)["run"] = flat
 
@@ -157,7 +179,7 @@ class Runner:
             got, expected = (f"an argument of {list(x.shape)}" for x in resized[0])
             for tensor, old in resized:
                 tensor.data = old
-            raise RuntimeError(_mismatch(got, expected))
+            raise RuntimeError(mismatch(got, expected))
         pairs = zip(written, before, strict=True)
         restrided = [(x, old) for x, old in pairs if x.stride() != old.stride()]
         for tensor, old in restrided:  # Some kernels give an `out=` the layout that they prefer.
@@ -178,7 +200,7 @@ class Runner:
         for index, _, _, opaque in self.outputs:
             if (tensor := results[index]) is not None:
                 if tensor.layout is not torch.strided:
-                    raise RuntimeError(_mismatch(f"a {tensor.layout} tensor", "a dense one"))
+                    raise RuntimeError(mismatch(f"a {tensor.layout} tensor", "a dense one"))
                 results[index] = _on_its_own(tensor, taken)
             clean = clean and (opaque if tensor is None else results[index] is tensor)
         self._may_alias = not clean
@@ -214,26 +236,6 @@ def undecodable(error: Exception) -> NotImplementedError:
     return NotImplementedError(
         f"the worker, with torch {torch.__version__}, cannot read a command ({error!r}). Use the "
         "same torch version at both ends, and pass only plain values."
-    )
-
-
-def _conform(tensor: Any, meta: TensorMeta, opaque: bool) -> tuple[TensorMeta, Any]:
-    dtype, shape, strides = meta[:3]
-    if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
-        if opaque:
-            return Opaque((meta, tensor))
-        got = None if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
-        raise RuntimeError(_mismatch(got, f"{dtype} {list(shape)}"))
-    if all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
-        return meta, tensor.as_strided(shape, strides)
-    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
-    return meta, copy.copy_(tensor)
-
-
-def _mismatch(got: object, expected: str) -> str:
-    return (
-        f"the op returned {got} where remotedev predicted {expected}. Use the same torch "
-        "version at both ends, or call the op inside dev.run(), and please report this."
     )
 
 

@@ -21,6 +21,7 @@ from ..protocol.internals import torch_version_problem
 from ..wire.keeping import ChooseGpu, WatchJob
 from ..wire.messages import AddSources, CannotStart, Hello, SeedAll
 from . import jobs
+from .core import core
 from .device import choosing, devices
 from .executor import Executor
 from .host import machine, sockets
@@ -91,6 +92,7 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
         return output.announce(CannotStart(sys.executable, str(torch.__version__), problem))
     faulthandler.enable(2)
     _keep_freed_memory()
+    core.start()
     settings, printer, variables = sharing.Settings(), Printer(), dict(os.environ)
     gc.freeze()  # Each full collection would otherwise walk all of torch.
     gc.enable()

@@ -37,6 +37,26 @@ def bytes_meta(nbytes: int) -> TensorMeta:
     return torch.uint8, (nbytes,), (1,), False, False
 
 
+def conform(tensor: Any, meta: TensorMeta, opaque: bool) -> tuple[TensorMeta, Any]:
+    dtype, shape, strides = meta[:3]
+    if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
+        if opaque:
+            return Opaque((meta, tensor))
+        got = None if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+        raise RuntimeError(mismatch(got, f"{dtype} {list(shape)}"))
+    if all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
+        return meta, tensor.as_strided(shape, strides)
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
+    return meta, copy.copy_(tensor)
+
+
+def mismatch(got: object, expected: str) -> str:
+    return (
+        f"the op returned {got} where remotedev predicted {expected}. Use the same torch "
+        "version at both ends, or call the op inside dev.run(), and please report this."
+    )
+
+
 class Store:
     def __init__(self) -> None:
         # A storage's entry is (meta, tensor): the tensor that made it, and how the client

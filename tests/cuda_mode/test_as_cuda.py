@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from remotedev.cuda_mode import tracebacks
-from remotedev.native import build
+from remotedev.protocol import toolchain
 
 from ..support import require, run_command, run_script, running
 
@@ -294,7 +294,7 @@ def test_no_local_kernel_gets_a_handle(tmp_path):
     source = script_at(tmp_path, NATIVE_LIBRARY, "rawlib.cpp")
     (tmp_path / "here").mkdir()
     output = ["-o", tmp_path / "here/rawlib.so"]
-    run_command(["c++", *build.compile_flags(), source, *output, *build.link_flags()])
+    run_command(["c++", *toolchain.compile_flags(), source, *output, *toolchain.link_flags()])
     code = """
         import remotedev
         x = torch.ones(2).cuda()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from remotedev.native import build
+from remotedev.protocol import toolchain
 
 from ..cuda_mode.test_as_cuda import RUN, outcome, run_as_cuda
 from ..support import run_command
@@ -71,7 +71,7 @@ def site(tmp_path_factory):
     files = library, "scaling/__init__.py", f"{record.name}/METADATA", f"{record.name}/RECORD"
     (record / "RECORD").write_text("".join(f"{name},,\n" for name in files))
     source, headers = Path(__file__).with_name("scaling.cpp"), sysconfig.get_path("include")
-    flags = *build.compile_flags(), "-isystem", headers, source, *build.link_flags()
+    flags = *toolchain.compile_flags(), "-isystem", headers, source, *toolchain.link_flags()
     run_command(["c++", "-o", folder / library, *flags])
     return folder
 

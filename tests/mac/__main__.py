@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from remotedev.native import build
+from remotedev.protocol import toolchain
 from remotedev.protocol.internals import torch_version
 
 from . import tools
@@ -17,10 +18,10 @@ from . import tools
 def flags_on_a_mac(folder, version):
     with (
         mock.patch.object(sys, "platform", "darwin"),
-        mock.patch.object(build, "_TORCH", folder),
-        mock.patch.object(build, "torch_version", return_value=torch_version(version)),
+        mock.patch.object(toolchain, "_TORCH", folder),
+        mock.patch.object(toolchain, "torch_version", return_value=torch_version(version)),
     ):
-        return build.compile_flags(), build.link_flags()
+        return toolchain.compile_flags(), toolchain.link_flags()
 
 
 def build_core(zig, folder, version):
@@ -33,7 +34,7 @@ def build_core(zig, folder, version):
     unit, core = folder.with_name("core.o"), folder.with_name("core.so")
     as_apples_clang = "-g0", "-UNDEBUG", "-fPIC"  # Zig's defaults differ.
     source = build.SOURCES / "core.cpp"
-    run("c++", build.OPTIMIZATION, *as_apples_clang, *compile_flags, "-c", source, "-o", unit)
+    run("c++", toolchain.OPTIMIZATION, *as_apples_clang, *compile_flags, "-c", source, "-o", unit)
     run("cc", unit, "-o", core, *link_flags)  # As C++, zig would link in a libc++ of its own.
     return core
 

@@ -14,6 +14,7 @@ from remotedev import RemoteError
 from remotedev.native import build, choice, fallback
 from remotedev.native.compiled import CompiledCore
 from remotedev.protocol.internals import torch_version
+from remotedev.protocol.toolchain import NotBuilt
 
 from ..support import run_script, running
 
@@ -73,7 +74,7 @@ def test_a_failed_build_is_remembered_until_the_doctor_tries_again(cache, tmp_pa
     for _ in range(2):
         log = re.search(r"its build failed: see (\S+)\.", choose().description)[1]
     assert "no such header" in Path(log).read_text()
-    with pytest.raises(build.NotBuilt):
+    with pytest.raises(NotBuilt):
         build.library(retry=True)
     assert (tmp_path / "runs").read_text() == "run\n" * 2
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from remotedev import RemoteDevice, RemoteError
-from remotedev.native.choice import is_turned_off
+from remotedev.protocol.toolchain import is_turned_off
 
 from ..conftest import spawned
 from ..support import assert_agrees, assert_same

@@ -19,8 +19,7 @@
 #include "redirects.h"
 #include "services.h"
 
-// From libtorch_python. Their headers would need Python's, which many systems lack.
-PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
+// From libtorch_python.
 PyObject* THPGenerator_Wrap(const at::Generator& generator);
 
 namespace remotedev {
@@ -33,19 +32,6 @@ void install_parts(void (*register_profiler)(torch::profiler::impl::ProfilerStub
   register_profiler(profiler);
   c10::SetAllocator(device_type, &device_allocator(), above_torchs_own);
   at::setHostAllocator(device_type, &pinned_allocator(), above_torchs_own);
-}
-
-// An exception that reached ctypes would abort the process. ctypes raises the error set here.
-template <class Body>
-auto guarded(const Body& body) -> decltype(body()) {
-  try {
-    return body();
-  } catch (const c10::Error& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return decltype(body())();
 }
 
 }  // namespace remotedev
@@ -239,11 +225,11 @@ bool is_missing_redirect(const char* name) {
   return guarded([&] { return remotedev::Miss<remotedev::Redirect>::of(name) != nullptr; });
 }
 
-void cache_redirect(const char* name, const char* op, const char* overload, const double* words) {
+void cache_redirect(const char* name, PyObject* steps) {
   return guarded([&] {
     using namespace remotedev;
     if (const auto* miss = Miss<Redirect>::of(name)) {
-      miss->memo.add(miss->call->key, std::make_shared<Redirect>(op, overload, words));
+      miss->memo.add(miss->call->key, std::make_shared<Redirect>(steps));
     }
   });
 }

@@ -1,7 +1,6 @@
-// Repeats a Python kernel's choice of which op or kernel serves a call.
+// Repeats a Python kernel's choice of which ops or kernel serve a call.
 #pragma once
 
-#include <optional>
 #include <variant>
 #include <vector>
 
@@ -9,32 +8,75 @@
 
 namespace remotedev {
 
-struct Redirect {
-  // The numbers are those of `ops/redirects.py`.
-  enum Word : uint8_t { kGiven, kDefault, kNone, kBool, kReal };
-
-  std::optional<c10::OperatorHandle> op;                     // With none, torch's usual kernel.
-  std::vector<std::variant<size_t, c10::IValue>> arguments;  // A position, or a constant.
-
-  // `words` has a kind and a number for each argument.
-  Redirect(const char* name, const char* overload, const double* words) {
-    if (*name == 0) {
-      return;
-    }
-    op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-    for (const auto& declared : op->schema().arguments()) {
-      const auto kind = static_cast<Word>(*words++);
-      const double value = *words++;
-      if (kind == kGiven) {
-        arguments.emplace_back(std::in_place_index<0>, static_cast<size_t>(value));
-      } else {
-        arguments.emplace_back(kind == kDefault ? declared.default_value().value_or(c10::IValue())
-                               : kind == kBool  ? c10::IValue(value != 0)
-                               : kind == kReal  ? c10::IValue(value)
-                                                : c10::IValue());
-      }
+// The ops that serve a call, in order. With none, torch's usual kernel does.
+class Redirect {
+ public:
+  // `steps` is a trace from `ops/redirects.py`.
+  explicit Redirect(PyObject* steps) {
+    for (std::ptrdiff_t index = 0; index < PyTuple_Size(steps); ++index) {
+      PyObject* step = PyTuple_GetItem(steps, index);
+      const auto text = [step](int part) {
+        return torch::jit::toIValue({PyTuple_GetItem(step, part)}, c10::StringType::get(), {});
+      };
+      const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(text(0).toStringRef().c_str(),
+                                                                     text(1).toStringRef().c_str());
+      steps_.push_back({op, arguments_of(op, PyTuple_GetItem(step, 2))});
     }
   }
+
+  bool is_empty() const { return steps_.empty(); }
+
+  c10::IValue run(c10::ArrayRef<c10::IValue> given) const {
+    c10::SmallVector<c10::IValue, 16> values(given.begin(), given.end());
+    torch::jit::Stack stack;
+    for (const Step& step : steps_) {
+      stack.clear();
+      for (const auto& argument : step.arguments) {
+        stack.push_back(argument.index() == 0 ? values[std::get<0>(argument)]
+                                              : std::get<1>(argument));
+      }
+      for (size_t place = given.size(); place < values.size(); ++place) {
+        if (last_users_.count(place) == 0 ||
+            last_users_.at(place) <= values.size() - given.size()) {
+          values[place] = {};  // Its memory is free as soon as it would be natively.
+        }
+      }
+      step.op.callBoxed(stack);
+      values.push_back(std::move(stack.front()));
+    }
+    return std::move(values.back());
+  }
+
+ private:
+  enum Source : uint8_t { kTensor, kConstant, kDefault };  // As in `ops/redirects.py`.
+  // A place among the call's arguments and then the steps' results, or a constant.
+  using Argument = std::variant<size_t, c10::IValue>;
+  struct Step {
+    c10::OperatorHandle op;
+    std::vector<Argument> arguments;
+  };
+
+  std::vector<Argument> arguments_of(const c10::OperatorHandle& op, PyObject* sources) {
+    std::vector<Argument> arguments;
+    for (const auto& declared : op.schema().arguments()) {
+      PyObject* source = PyTuple_GetItem(sources, static_cast<std::ptrdiff_t>(arguments.size()));
+      const int64_t kind = PyLong_AsLongLong(PyTuple_GetItem(source, 0));
+      PyObject* detail = PyTuple_GetItem(source, 1);
+      if (kind == kTensor) {
+        const size_t place = PyLong_AsUnsignedLong(detail);
+        arguments.emplace_back(std::in_place_index<0>, place);
+        last_users_[place] = steps_.size();
+      } else {
+        arguments.emplace_back(kind == kConstant
+                                   ? value_for(declared, detail)
+                                   : declared.default_value().value_or(c10::IValue()));
+      }
+    }
+    return arguments;
+  }
+
+  std::vector<Step> steps_;
+  std::unordered_map<size_t, size_t> last_users_;  // For each place, the index of a step.
 };
 
 class ChoosingKernel final : public c10::OperatorKernel {
@@ -56,17 +98,12 @@ class ChoosingKernel final : public c10::OperatorKernel {
                                                                                       stack);
       }
     }
-    if (!redirect->op) {
+    if (redirect->is_empty()) {
       return usual_.callBoxed(op, keys, stack);
     }
-    torch::jit::Stack inner;
-    inner.reserve(redirect->arguments.size());
-    for (const auto& argument : redirect->arguments) {
-      inner.push_back(argument.index() == 0 ? given[std::get<0>(argument)] : std::get<1>(argument));
-    }
-    redirect->op->callBoxed(inner);
+    c10::IValue result = redirect->run(given);
     torch::jit::drop(*stack, given.size());
-    stack->push_back(std::move(inner.front()));
+    stack->push_back(std::move(result));
   }
 
  private:
@@ -83,7 +120,11 @@ class ChoosingKernel final : public c10::OperatorKernel {
         if (!plain.isSupersetOf(tensor.key_set()) || tensor._fw_grad(0).defined()) {
           return false;
         }
-        described.put(tensor.requires_grad());
+        // A trace cannot tell apart two places that held the same tensor.
+        const auto* first = std::find_if(given.begin(), &value, [&](const c10::IValue& other) {
+          return other.isTensor() && other.toTensor().is_same(tensor);
+        });
+        described.put(tensor.requires_grad(), first - given.begin());
       }
     }
     if (!described.describe(op.schema(), given, /*exact=*/true)) {

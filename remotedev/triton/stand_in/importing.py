@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ...errors import RemoteError
-from ...native.build import cache_folder
+from ...protocol.listings import cache_folder
 from ...session.session import Session
 from ...tensors import targets
 from ...wire.messages import ListTriton

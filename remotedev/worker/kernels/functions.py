@@ -49,6 +49,10 @@ def has_operator(name: str, modules: list[str]) -> bool:
     return False
 
 
+def is_aten_op(name: str) -> bool:
+    return name.startswith("aten::") and name not in _OWN
+
+
 @lru_cache(maxsize=None)  # noqa: UP033 - bounded by the number of operators
 def find(name: str) -> Callable[..., Any]:
     if name in _OWN:

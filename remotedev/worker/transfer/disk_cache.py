@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from ...protocol.listings import cache_folder
 from ...protocol.tensors import to_bytes
 from ...wire.frames import Buffer
 from ...wire.messages import LISTED_DIGITS, FetchChunk, ListCache
@@ -37,8 +38,7 @@ class DiskCache:
         self._ranks: dict[str, int] = {}
 
     def open(self, request: ListCache) -> bytes:
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self._folder = Path(os.path.expanduser(request.folder or f"{home}/remotedev/weights"))
+        self._folder = Path(os.path.expanduser(request.folder or cache_folder() / "weights"))
         limit = os.environ.get("REMOTEDEV_CACHE_MB") or str(_DEFAULT_MB)
         if not limit.isdecimal():
             raise ValueError(f"REMOTEDEV_CACHE_MB is a whole number of megabytes, not {limit!r}")
