@@ -131,6 +131,7 @@ lint: $(VENV)/.ready
 		$(BIN)/clang-tidy --quiet remotedev/native/csrc/*.cpp
 
 bench: $(VENV)/.ready
+	$(if $(DEVICE),,$(BIN)/python -m pip install --quiet ray)
 	$(BIN)/python -m benchmarks $(if $(DEVICE),--device '$(DEVICE)') $(ARGS)
 
 bench-null: $(CUDA_VENV)/.ready

@@ -1,5 +1,6 @@
 """The same programs through plain torch.distributed.rpc, and bytes through a bare pipe."""
 
+import shlex
 import subprocess
 import sys
 
@@ -68,12 +69,12 @@ while sys.stdin.buffer.read(1):
 """
 
 
-def bulk_pipe():
+def bulk_pipe(launcher=()):
     """Up into new memory there, then down into new memory here."""
     data = bytes([1]) * BULK_BYTES
-    child = subprocess.Popen(
-        [sys.executable, "-c", _FAR_END], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    )
+    command = [sys.executable, "-c", _FAR_END]
+    command = [*launcher, shlex.join(command)] if launcher else command
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def run():
         child.stdin.write(b".")
@@ -81,6 +82,22 @@ def bulk_pipe():
         child.stdin.flush()
         return child.stdout.read(BULK_BYTES)[-1]
 
+    return run
+
+
+def python(*arguments):
+    """From the start of a process to its first line of output."""
+
+    def run():
+        command = [sys.executable, *arguments]
+        ending.append(subprocess.Popen(command, stdout=subprocess.PIPE))
+        return float(ending[-1].stdout.readline())
+
+    def clean_up():
+        while ending:
+            ending.pop().communicate()
+
+    ending, run.clean_up = [], clean_up
     return run
 
 

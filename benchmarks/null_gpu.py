@@ -10,11 +10,11 @@ from tests.cuda.observing import there
 from tests.cuda.steps import STEPS
 
 from . import programs
-from .timing import Row, on_its_worker, table
+from .timing import Row, build_core, on_its_worker, table
 
 STEPS_A_RUN = 4
-# These neither upload nor read a value, and their optimizers keep no count on the CPU.
-REPLAYED = "vit_inference_float16", "llama_decoding"
+# A capture permits no upload and no read, and cuDNN's dropout must not be seeded in one.
+NOT_REPLAYED = "lstm_language_model", "llama_checkpointed"
 # What a step does that no queue can hide. It is also timed without that, on both sides.
 UNHIDDEN = {
     "resnet50_float16_with_uploads": "uploads",
@@ -25,7 +25,10 @@ UNHIDDEN = {
 
 def steps(name, device, is_replayed=False, **options):
     step = STEPS[name](device, **options)
-    step = programs.replayed(step, device) if is_replayed else step
+    if is_replayed:
+        for group in step.optimizer.param_groups if hasattr(step, "optimizer") else ():
+            group["capturable"] = True
+        step = programs.replayed(step, device)
 
     def run():
         for _ in range(STEPS_A_RUN):
@@ -40,12 +43,13 @@ def steps(name, device, is_replayed=False, **options):
 def report(only, rounds):
     remotedev.spawn("null", threads=1, env=environment())
     dev = remotedev.RemoteDevice("null/cuda:0")
+    build_core(dev)
 
     def row(title, name, **options):
         makers = {"native": partial(on_its_worker, dev, steps, name, **options)}
         makers["streamed"] = partial(steps, name, dev, **options)
-        if name in REPLAYED and not microseconds:
-            makers["replayed"] = partial(steps, name, dev, is_replayed=True)
+        if not (microseconds or name in NOT_REPLAYED or (name in UNHIDDEN and not options)):
+            makers["replayed"] = partial(steps, name, dev, is_replayed=True, **options)
         return Row(title, "native", makers)
 
     def rows():

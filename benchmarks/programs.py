@@ -26,6 +26,19 @@ def reads(device):
     return lambda: [x.sum().item() for _ in range(200)][-1]
 
 
+def masked_attention(device):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, 4, 16, 32).to(device) for _ in range(3))
+    mask = torch.ones(16, 16, dtype=torch.bool).tril().to(device)
+
+    def run():
+        for _ in range(500):
+            result = F.scaled_dot_product_attention(query, key, value, mask)
+        return result.sum().item()
+
+    return run
+
+
 def mlp():
     torch.manual_seed(0)
     return nn.Sequential(
@@ -111,12 +124,16 @@ def mlp_whole(device):
     return repeat(lambda: device.run(one_step, trainer), MLP_STEPS)
 
 
-def transformer(device):
+def transformer_trainer(device):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
     model = nn.Sequential(nn.TransformerEncoder(layer, 2), nn.Flatten(0, 1), nn.Linear(256, 10))
     batch = torch.randn(16, 64, 256).to(device), torch.randint(10, (16 * 64,)).to(device)
-    return repeat(Trainer(model.to(device), batch, torch.optim.AdamW).step, 3)
+    return Trainer(model.to(device), batch, torch.optim.AdamW)
+
+
+def transformer(device):
+    return repeat(transformer_trainer(device).step, 3)
 
 
 def language_model():

@@ -4,7 +4,11 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
+import numpy
 import torch
+
+from remotedev.tensors import targets
+from remotedev.wire.messages import BuildCore
 
 
 @dataclass
@@ -15,6 +19,7 @@ class Row:
     is_in_step: bool = False  # With another process, so that both must take as many rounds.
     seconds: float = 0.0
     ratios: dict = field(default_factory=dict)
+    spreads: dict = field(default_factory=dict)  # Half of the interquartile range.
 
 
 def measure(row, rounds):
@@ -31,6 +36,7 @@ def measure(row, rounds):
             start = time.perf_counter()
             results[name] = run()
             times[name].append(time.perf_counter() - start)
+            getattr(run, "clean_up", bool)()
         for name, result in results.items():
             message = f"{row.name}: {name} disagrees"
             torch.testing.assert_close(
@@ -40,7 +46,14 @@ def measure(row, rounds):
     row.seconds = statistics.median(base)
     # Each run is set against the baseline's run of the same round, as the machine's speed drifts.
     for name, seconds in times.items():
-        row.ratios[name] = statistics.median(a / b for a, b in zip(seconds[1:], base, strict=True))
+        ratios = [a / b for a, b in zip(seconds[1:], base, strict=True)]
+        low, row.ratios[name], high = numpy.percentile(ratios, [25, 50, 75])
+        row.spreads[name] = (high - low) / 2
+
+
+def build_core(dev):
+    """Or else the worker would build it while it is being timed."""
+    return targets.resolve(dev).session.ask(BuildCore())
 
 
 def on_its_worker(dev, program, *args, **kwargs):
@@ -53,6 +66,9 @@ def table(rows, columns, rounds):
     print("|---" * (len(columns) + 2) + "|")
     for row in rows:
         measure(row, rounds)
-        cells = [f"{row.ratios[name]:.2f}" if name in row.ratios else "" for name in columns]
+        cells = [
+            f"{row.ratios[name]:.2f} ±{row.spreads[name]:.2f}" if name in row.ratios else ""
+            for name in columns
+        ]
         baseline = f"{row.baseline}, {row.seconds * 1000:.1f} ms"
         print(f"| {row.name} | {baseline} | {' | '.join(cells)} |", flush=True)

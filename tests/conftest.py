@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
@@ -23,9 +24,11 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", YOLO_OFFLINE="true")
 os.environ["YOLO_CONFIG_DIR"] = str(ROOT / "build")
 (ROOT / "build").mkdir(exist_ok=True)
 torch.set_num_threads(1)
-core()  # Built now, so that no test's child process announces the build.
-if not is_turned_off():
-    worker_core.build().run()  # A worker would run its first ops in Python.
+# Built now, so that no child process announces a build, and workers have theirs from the start.
+with ThreadPoolExecutor() as pool:
+    building = pool.submit(lambda: is_turned_off() or worker_core.build().run())
+    core()
+    building.result()
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

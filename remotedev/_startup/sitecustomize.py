@@ -70,7 +70,7 @@ def start() -> None:
     if is_same_python:
         sys.path[:0] = plan.get("borrowed", [])
     if is_script:
-        _start_script()
+        _start_script(plan)
     elif "torch" in sys.modules:
         _take_devices_or_say_so()
     else:
@@ -78,9 +78,10 @@ def start() -> None:
         sys.meta_path.insert(sys.meta_path.index(last), _AfterTorch())
 
 
-def _start_script() -> None:
+def _start_script(plan: dict[str, Any]) -> None:
     """Python would print an error from here and go on, to run the script with no device."""
     try:
+        importlib.import_module("remotedev.connecting.head_start").start(plan)
         _take_devices()
     except KeyboardInterrupt:
         os._exit(130)

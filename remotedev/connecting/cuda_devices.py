@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from ..triton import presence
 from ..wire.messages import SetVariables
 from . import children, specs, workers
 from .devices import require_device, target_on
-from .options import WorkerOptions
+from .options import WorkerOptions, options_for
 
 # Scripts set these before they first use the GPU, which is on the worker.
 _FORWARDED = re.compile(r"CUBLAS_\w+|CUDNN_\w+|NCCL_\w+|PYTORCH_(CUDA_)?ALLOC_CONF")
@@ -125,11 +124,7 @@ def _session_for(spec: specs.Spec, options: dict[str, Any]) -> Session:
     name, earlier = spec.worker, workers.options_of(spec.worker)
     if name in rpc.peers() or name.startswith("rank:") or (earlier and spec.address):
         return workers.session_for(spec)
-    if spec.address:
-        options = options | {"target": spec.url}
-    elif options.keys() - {"threads", "env"}:  # An empty launcher starts Python here.
-        options = {"python": sys.executable} | options | {"target": []}
-    return workers.session_with(name, earlier or WorkerOptions(**options))
+    return workers.session_with(name, earlier or options_for(spec, options))
 
 
 def _devices_of(spec: specs.Spec, session: Session) -> list[str]:

@@ -5,7 +5,6 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
 from ..launching import BORROWED_FOLDER
@@ -13,7 +12,10 @@ from ..links import bootstrap, dialling, ssh
 from ..links.base import Link
 from ..links.process import ProcessLink
 from ..links.resuming import ResumingLink
+from ..session import handshake
+from ..session.connection import Connection
 from ..wire.sequencing import GOODBYE
+from .specs import Spec
 
 TIMEOUT = 60.0
 _HEARTBEAT = 30.0
@@ -87,6 +89,9 @@ class WorkerOptions:
         is_kept_enough = bool(running.keep or not self.keep)
         return ours == theirs and self.env.items() <= running.env.items() and is_kept_enough
 
+    def dial(self, name: str, link: Link | None = None) -> Connection:
+        return handshake.dial(name, link or self.link(), self.threads, self.timeout, self.heartbeat)
+
     def link(self) -> Link:
         if self.target is None:
             given = filter(None, self.env.get("PYTHONPATH", "").split(os.pathsep))
@@ -109,6 +114,8 @@ class WorkerOptions:
     def _keeping(self) -> dict[str, Any]:
         if not self.keep:
             return {}
+        from importlib import metadata  # It is slow to import, and rarely needed.
+
         release = next((each.version for each in metadata.distributions(name="remotedev")), "")
         program = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
         return {
@@ -118,6 +125,15 @@ class WorkerOptions:
             "python": self.python,
             "env": self.env,
         }
+
+
+def options_for(spec: Spec, flags: dict[str, Any]) -> WorkerOptions:
+    """For a spec of CUDA mode, with the flags of `remotedev run`."""
+    if spec.address:
+        flags = flags | {"target": spec.url}
+    elif flags.keys() - {"threads", "env"}:  # An empty launcher starts Python here.
+        flags = {"python": sys.executable} | flags | {"target": []}
+    return WorkerOptions(**flags)
 
 
 def target_from_words(words: list[str]) -> str | list[str]:

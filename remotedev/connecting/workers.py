@@ -19,7 +19,7 @@ from ..session.session import Session
 from ..tensors import targets
 from ..transfer.pending_chunks import PendingChunks
 from ..triton import presence
-from . import children, notebooks, specs
+from . import children, head_start, notebooks, specs
 from .options import TIMEOUT, WorkerOptions
 
 _CHECKED_TOGETHER = {(2, 13), (2, 14), (2, 16)}  # Each pair, both ways, by `make test-mixed`.
@@ -171,15 +171,10 @@ def start(name: str, options: WorkerOptions) -> Worker:
                 f"the name {name!r} is taken by {earlier!r}, which has another target, Python or "
                 "env, or no keep. Close that, or choose another name."
             )
-        session = Session(
-            name,
-            rpc.RpcLink(name, TIMEOUT, _close_rpc_workers) if options.is_rpc else options.link(),
-            threads=options.threads,
-            timeout=options.timeout,
-            heartbeat=options.heartbeat,
-            on_end=targets.announce_devices,
-            recover=raising.recover,
+        connection = head_start.take(name) or options.dial(
+            name, rpc.RpcLink(name, TIMEOUT, _close_rpc_workers) if options.is_rpc else None
         )
+        session = Session(connection, on_end=targets.announce_devices, recover=raising.recover)
         if folder := options.cache:
             session.pending_chunks = PendingChunks(session, "" if folder is True else folder)
         _warn_of_versions(session)

@@ -29,7 +29,6 @@ ENVIRONMENT = "~/.local/share/remotedev/environment"
 # An installed remotedev of another version may be there too, so ours goes by another name.
 WORKER_PACKAGE = "_remotedev_worker"
 SHARED_PARTS = "doorbell.py", "interfaces.py", "pipes.py", "wire", "protocol"
-_WORKER_CORE = "native/csrc/python_abi.h", "native/csrc/worker.cpp"
 _ROOT = Path(__file__).parent.parent
 
 # Any Python must be able to parse this, to say that it is too old.
@@ -112,7 +111,7 @@ def _worker_sources() -> Sources:
     sources = dict(package_sources(WORKER_PACKAGE, *SHARED_PARTS, "worker"))
     for module in cloudpickle, cloudpickle.cloudpickle:
         sources |= _source(module.__name__, inspect.getsource(module), module is cloudpickle)
-    for name in _WORKER_CORE:
+    for name in importer.WORKER_CORE_FILES:
         sources |= _source(name, (_ROOT / name).read_text(encoding="utf-8"), False)
     return sources
 

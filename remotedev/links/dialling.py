@@ -33,6 +33,7 @@ def ssh_dialler(
     shared = sharing.options_for(settings)
     if settings.get("stdinnull") == "yes":  # Only then, since an old ssh refuses the option.
         options = ["-o", "StdinNull=no", *options]
+    options = [*options, *ssh.cipher_options(settings, sharing.settings_of(ssh.UNCONFIGURED))]
     return lambda redial: ProcessLink(
         ssh.command(address, python, [*shared, *options], timeout, redial),
         f"ssh://{address.name}",

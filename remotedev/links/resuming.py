@@ -74,14 +74,10 @@ class ResumingLink(Link):
             self._pump()
             if self.is_down or self._stream.is_backlogged:
                 return 0
-            room, parts = _SEGMENT_BYTES, []
-            for buffer in buffers:
-                parts.append(memoryview(buffer)[:room])
-                if not (room := room - len(parts[-1])):
-                    break
-            self._stream.send(b"".join(parts))
+            segment = memoryview(buffers[0])[:_SEGMENT_BYTES]
+            self._stream.send(segment)
             self._pump()
-            return _SEGMENT_BYTES - room
+            return len(segment)
 
     def _pump(self) -> None:
         try:

@@ -14,6 +14,9 @@ _FORM = "ssh://[user@]host[:port][/device][?python=PATH][&keep=SECONDS][&env.NAM
 # ssh puts these into ProxyCommand and Match lines, which a shell reads.
 _HOST = re.compile(r"\w[\w.\-]*|[0-9A-Fa-f:.]+(%\w+)?", re.ASCII)
 _USER = re.compile(r"\w[\w.\-@+]*", re.ASCII)
+# With a CPU's AES instructions, it is two or three times as fast as ssh's first choice.
+FAST_CIPHER = "aes128-gcm@openssh.com"
+UNCONFIGURED = ["ssh", "-F", "none", "-T", "host"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,14 @@ def remote_command(python: str) -> str:
     if path.startswith("-") and not home:
         raise ValueError(f"python={python!r} is not the path of an interpreter")
     return f"{home}{shlex.quote(path)} {shlex.join(PYTHON_ARGUMENTS)}"
+
+
+def cipher_options(settings: dict[str, str], defaults: dict[str, str]) -> list[str]:
+    """Puts a fast cipher first, unless the user's configuration has a list of its own."""
+    ciphers = settings.get("ciphers", "").split(",")
+    if settings.get("ciphers") != defaults.get("ciphers") or FAST_CIPHER not in ciphers:
+        return []
+    return ["-o", f"Ciphers={','.join(sorted(ciphers, key=FAST_CIPHER.__ne__))}"]
 
 
 def command(

@@ -15,6 +15,7 @@ from .. import internals
 from ..protocol.internals import storage_identity, tensor_identity
 from ..protocol.tensors import TensorMeta, extent
 from ..session import handles, threads
+from ..wire import checksums
 from .base import TYPE, Services, sample_of, unsupported_dtype
 
 _SCHEMAS = {
@@ -52,6 +53,7 @@ class CompiledCore:
     def __init__(self, path: Path) -> None:
         self.description = f"compiled, at {path}"
         self._library = library = ctypes.PyDLL(str(path))
+        checksums.use(library)
         self._errors: list[BaseException] = []  # That Python raised while the core was calling it.
         self._codes: dict[torch.dtype, int] = {}
         pointer = ctypes.c_void_p

@@ -49,18 +49,15 @@ class Ticket:
 class Connection:
     """The thread that waits does the reading, which saves a thread hand-off on every reply."""
 
-    def __init__(
-        self,
-        name: str,
-        link: Link,
-        heartbeat: float,
-        find_ticket: Callable[[int], Ticket | None],
-        *,
-        find_entry: Callable[[str], Buffer],
-        on_backlog: Callable[[], None],
-        on_end: Callable[[], None],
-    ) -> None:
+    def __init__(self, name: str, link: Link, timeout: float, heartbeat: float) -> None:
         self.name = name
+        self.timeout, self.heartbeat = timeout, heartbeat
+        self.seconds_to_start = timeout  # What is left of it.
+        # Its session sets these. It may be opened before there is one.
+        self.find_ticket: Callable[[int], Ticket | None] = lambda _: None
+        self.find_entry: Callable[[str], Buffer] = lambda _: b""
+        self.on_backlog: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], None] = lambda: None
         self.route = next_route()
         self.channel = Channel(link, self._on_frame)
         self.facts: messages.Hello | None = None
@@ -73,10 +70,7 @@ class Connection:
         self.warnings: deque[messages.Warned] = deque(maxlen=100)
         self._peers: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
         self._relaying = False  # Whether pieces for a peer may arrive while nobody waits here.
-        self._find_ticket, self._on_backlog, self._on_end = find_ticket, on_backlog, on_end
-        self._find_entry = find_entry
         self._nudge = Doorbell()
-        self._heartbeat = heartbeat
         self._leader: int | None = None
         self.cause_of_end = ""
         self._ending = threading.Lock()
@@ -112,7 +106,7 @@ class Connection:
             self.channel.outbox.append(encode(Kind.NOTICE, notice, blob))
             self.channel.writing.run(self.channel.write)
             if self.channel.outbox:
-                self._on_backlog()
+                self.on_backlog()
 
     def wait_until(
         self, done: Callable[[], object], signal: Any = None, spin: float = SPIN_SECONDS
@@ -168,7 +162,7 @@ class Connection:
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind == Kind.REPLY:
             handle, error, value = from_json(frame.meta)  # A `messages.Reply`.
-            if (ticket := self._find_ticket(handle)) and not ticket.arrived:
+            if (ticket := self.find_ticket(handle)) and not ticket.arrived:
                 ticket.error, ticket.value, ticket.blob = error, value, frame.blob
                 ticket.arrived = True
                 ticket.signal.release()
@@ -196,7 +190,7 @@ class Connection:
             case messages.Warned():
                 self.warnings.append(event)
             case messages.Missing(key):
-                self.notify(messages.Supply().as_json(), self._find_entry(key))
+                self.notify(messages.Supply().as_json(), self.find_entry(key))
             case messages.Hello():
                 self.facts, self.output = event, ""
             case messages.CannotStart():
@@ -230,7 +224,7 @@ class Connection:
                 else silence + min(now - last_look, 0.5)
             )
             last_look = now
-            if silence > self._heartbeat * 0.85:
+            if silence > self.heartbeat * 0.85:
                 self.lose(f"it sent no heartbeat for {silence:.0f} s: it froze or the link is cut")
             elif self._relaying:
                 if not led:
@@ -253,7 +247,7 @@ class Connection:
         if not self._ending.acquire(blocking=False):
             return False
         self.ended = message
-        self._on_end()
+        self.on_end()
         self._nudge.ring()
         error = {"classes": [["remotedev", "WorkerLost"]], "message": message}
         for peer in list(self._peers.values()):

@@ -1,62 +1,80 @@
 """Starts a worker over a link, and explains it if that fails."""
 
+import contextlib
 import platform
 import sys
 import time
-from collections.abc import Callable
-
-import torch
+from collections.abc import Callable, Iterator
 
 from ..errors import ConnectError
 from ..links import bootstrap, diagnosis
+from ..links.base import Link
 from ..wire.keeping import REFUSED
 from ..wire.messages import Hello
 from .connection import Connection
 
 
-def start_worker(
-    connection: Connection, threads: int | None, timeout: float, heartbeat: float
-) -> Hello:
+def dial(
+    name: str, link: Link, threads: int | None, timeout: float, heartbeat: float
+) -> Connection:
+    """Returns once the far side has our source, and is importing torch. This needs no torch."""
+    connection = Connection(name, link, timeout, heartbeat)
     channel, deadline = connection.channel, time.monotonic() + timeout
-    link = channel.link
-    failed = f"could not start worker {connection.name!r} ({link.description})"
-
-    def is_hopeless() -> bool:
-        is_echoed = not channel.reader.greeted and diagnosis.is_echo(_output(connection))
-        return is_echoed or time.monotonic() > deadline
-
-    def send(line: bytes, is_answered: Callable[[], object]) -> None:
-        channel.outbox.append([line])
-        while not (is_answered() or connection.ended or is_hopeless()):
-            channel.writing.run(channel.write)
-            connection.listen_once(0.005 if channel.outbox else 0.05)
-
+    options = {
+        "name": name,
+        "route": connection.route,
+        "threads": threads,
+        "daemon": link.daemon,
+        "spin_seconds": link.worker_spin,
+        "beat_seconds": min(1.0, heartbeat / 10),
+    }
     try:
         link.start(connection.on_output)
     except (OSError, RuntimeError) as error:
-        raise ConnectError(f"{failed}: {error}") from None
-    try:
-        options = {
-            "name": connection.name,
-            "route": connection.route,
-            "threads": threads,
-            "daemon": link.daemon,
-            "spin_seconds": link.worker_spin,
-            "beat_seconds": min(1.0, heartbeat / 10),
-        }
+        raise ConnectError(f"{_failed(connection)}: {error}") from None
+    with _ending_on_error(connection):
         if link.restart_line:
-            send(link.restart_line, lambda: bootstrap.RESTARTED in channel.reader.noise)
-        if not is_hopeless():
-            send(bootstrap.first_line(options, link.path), lambda: connection.facts)
-        if not connection.facts:
-            raise ConnectError(f"{failed}: {_explain(connection, timeout)}")
+            channel.outbox.append([link.restart_line])
+            _await(connection, lambda: bootstrap.RESTARTED in channel.reader.noise, deadline)
+        channel.outbox.append([bootstrap.first_line(options, link.path)])
+        _await(connection, lambda: channel.reader.greeted, deadline)
+    connection.seconds_to_start = deadline - time.monotonic()
+    return connection
+
+
+def await_worker(connection: Connection) -> Hello:
+    with _ending_on_error(connection):
+        _await(connection, lambda: connection.facts, time.monotonic() + connection.seconds_to_start)
+        assert connection.facts
         if connection.facts.byteorder != sys.byteorder:
-            raise ConnectError(f"{failed}: its byte order differs from this machine's.")
-    except BaseException:
-        if connection.end(failed):
-            link.close(0)
-        raise
+            raise ConnectError(
+                f"{_failed(connection)}: its byte order differs from this machine's."
+            )
     return connection.facts
+
+
+def _await(connection: Connection, is_answered: Callable[[], object], deadline: float) -> None:
+    channel = connection.channel
+    while not is_answered():
+        is_echoed = not channel.reader.greeted and diagnosis.is_echo(_output(connection))
+        if connection.ended or is_echoed or time.monotonic() > deadline:
+            raise ConnectError(f"{_failed(connection)}: {_explain(connection, connection.timeout)}")
+        channel.writing.run(channel.write)
+        connection.listen_once(0.005 if channel.outbox else 0.05)
+
+
+def _failed(connection: Connection) -> str:
+    return f"could not start worker {connection.name!r} ({connection.channel.link.description})"
+
+
+@contextlib.contextmanager
+def _ending_on_error(connection: Connection) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if connection.end(_failed(connection)):
+            connection.channel.link.close(0)
+        raise
 
 
 def _output(connection: Connection) -> str:
@@ -69,6 +87,8 @@ def _explain(connection: Connection, timeout: float) -> str:
         if not unfit.torch:
             remedy = f"Install torch there: {diagnosis.SET_UP} {diagnosis.CHOOSE_PYTHON}"
             return f"{unfit.python} cannot import torch ({unfit.problem}). {remedy}"
+        import torch
+
         return (
             f"{unfit.python} has torch {unfit.torch}, and this program has torch "
             f"{torch.__version__} on Python {platform.python_version()}. {unfit.problem} "

@@ -9,7 +9,6 @@ import weakref
 from typing import Any
 
 from ..errors import RemoteError
-from ..protocol.values import Decoder
 from ..wire.messages import ErrorReport, Warned
 
 # Classes that went to a worker by value, and so may have no name that can be looked up.
@@ -56,6 +55,8 @@ def _context(error: ErrorReport) -> str:
 
 
 def rebuild_error(error: ErrorReport) -> Exception:
+    from ..protocol.values import Decoder  # A connection may be opened before torch is imported.
+
     kind, message, context = (
         _nearest(error["classes"], Exception),
         error["message"],

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from ..doorbell import Doorbell
 from ..errors import RemoteError
-from ..links.base import Link
 from ..protocol.values import Decoder
 from ..wire.calls import Call
 from ..wire.frames import BadFrame
@@ -38,21 +37,17 @@ T = TypeVar("T")
 class Session:
     def __init__(
         self,
-        name: str,
-        link: Link,
+        connection: Connection,
         *,
-        threads: int | None,
-        timeout: float,
-        heartbeat: float,
         on_end: Callable[[], None],
         recover: Callable[["Session", list[str] | None], None],
     ) -> None:
-        """Starts the worker.
+        """Waits for a worker that `handshake.dial` has started.
 
         `recover` runs before a thread raises late errors, with their ids, and before it ends.
         """
-        self.name = name
-        self.link, self.heartbeat = link, heartbeat
+        self.name, self.heartbeat = connection.name, connection.heartbeat
+        self.link = link = connection.channel.link
         self._partners: set[Session] = set()  # Those it has copied to or from.
         self._on_end, self._recover = on_end, recover
         self.kept: Any = None  # What `dev.kept` holds on this side, once it has been used.
@@ -61,15 +56,10 @@ class Session:
         self.thread = self._threads.current
         self.pending_chunks: Any = None  # Set where the worker has a cache of weights.
         wake = Doorbell()
-        self._connection = Connection(
-            name,
-            link,
-            heartbeat,
-            self._find_ticket,
-            find_entry=lambda key: self.pending_chunks.find(key),
-            on_backlog=wake.ring,
-            on_end=self._stop,
-        )
+        self._connection = connection
+        connection.find_ticket = self._find_ticket
+        connection.find_entry = lambda key: self.pending_chunks.find(key)
+        connection.on_backlog, connection.on_end = wake.ring, self._stop
         blocking = os.environ.get("REMOTEDEV_BLOCKING", "0").lower() not in ("", "0", "false")
         self._queue = Queue(
             self._connection, self._threads, wake, self.synchronize if blocking else None
@@ -84,14 +74,14 @@ class Session:
         self.ops_of_others = self._queue.ops_of_others
         self.release = self._queue.release  # The callback of this session's `HandleRef`s.
         self.lane = self._queue, self._queue.items  # The compiled core's `submit`.
-        self.facts = handshake.start_worker(self._connection, threads, timeout, heartbeat)
+        self.facts = handshake.await_worker(connection)
         self._connection.start_listening()
         self._queue.sender.start()
         try:
             if link.is_far:
                 self._queue.compressor.measure(lambda padding: self.ask(Echo(padding)))
         except BaseException:
-            self.close(f"worker {name!r} never got started")
+            self.close(f"worker {self.name!r} never got started")
             raise
         # The counters describe the user's traffic, not what starts a worker.
         channel = self._connection.channel

@@ -9,8 +9,11 @@ that buffer by line pass a frame on at once.
 import json
 import struct
 import zlib
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
+
+from . import checksums
 
 Buffer = bytes | bytearray | memoryview
 # Whatever a login script prints comes before this line, and frames come after it.
@@ -66,7 +69,7 @@ def from_json(meta: Buffer) -> Any:
 
 
 def _checksum(meta: Buffer, blob: Buffer) -> int:
-    return zlib.crc32(meta, zlib.crc32(blob))
+    return zlib.crc32(meta, checksums.crc32(blob) if blob else 0)
 
 
 def _one_frame(kind: int, route: int, meta: Buffer, blob: Buffer) -> list[Buffer]:
@@ -112,31 +115,33 @@ def unwritten(buffers: list[Buffer], written: int) -> list[Buffer]:
 class FrameReader:
     """Does no I/O: read into `space()`, then tell `advance` how many bytes came."""
 
-    def __init__(self, *, greeted: bool) -> None:
+    def __init__(self, *, greeted: bool, allocate: Callable[[int], Any] = bytearray) -> None:
+        """`allocate` gives the memory for a blob that is too long to come in one read."""
         self.greeted = greeted
+        self._allocate = allocate
         self.noise = b""
         self._scratch = memoryview(bytearray(_SMALL))
         self._unparsed = bytearray()
         self._fields: tuple[Any, ...] = ()
-        self._body: memoryview | None = None
-        self._filled = 0
+        self._body: list[memoryview] = []  # The blob and the rest, of a frame that is arriving.
+        self._unfilled: list[Buffer] = []
         self._earlier_meta = bytearray()
         self._earlier_blob = bytearray()
 
     @property
     def mid_frame(self) -> bool:
-        return self._body is not None or (self.greeted and bool(self._unparsed))
+        return bool(self._body) or (self.greeted and bool(self._unparsed))
 
     def space(self) -> memoryview:
-        return self._scratch if self._body is None else self._body[self._filled :]
+        return memoryview(self._unfilled[0]) if self._body else self._scratch
 
     def advance(self, count: int) -> list[Frame]:
         frames: list[Frame] = []
-        if self._body is not None:
-            self._filled += count
-            if self._filled == len(self._body):
-                body, self._body = self._body, None
-                self._finish(body, frames)
+        if self._body:
+            self._unfilled = unwritten(self._unfilled, count)
+            if not self._unfilled:
+                (blob, rest), self._body = self._body, []
+                self._finish(blob, rest, frames)
             return frames
         data = self._unparsed
         data += self._scratch[:count]
@@ -145,13 +150,20 @@ class FrameReader:
         while len(data) >= _HEADER_SIZE:
             end = _HEADER_SIZE + self._read_header(data)
             body = memoryview(data[_HEADER_SIZE:end])
+            blob, rest = body[: self._fields[4]], body[self._fields[4] :]
             if len(data) < end:
-                self._body, self._filled = memoryview(bytearray(end - _HEADER_SIZE)), len(body)
-                self._body[: len(body)] = body
+                self._await_rest(blob, rest)
             else:
-                self._finish(body, frames)
+                self._finish(blob, rest, frames)
             del data[:end]
         return frames
+
+    def _await_rest(self, *arrived: memoryview) -> None:
+        meta_size, blob_size = self._fields[3:5]
+        self._body = [memoryview(self._allocate(blob_size)), memoryview(bytearray(meta_size + 1))]
+        for whole, start in zip(self._body, arrived, strict=True):
+            whole[: len(start)] = start
+        self._unfilled = unwritten(list(self._body), sum(map(len, arrived)))
 
     def _skip_noise(self) -> bool:
         noise, greeting, rest = self._unparsed.partition(GREETING)
@@ -168,10 +180,10 @@ class FrameReader:
             raise BadFrame(f"a frame is oversized: it claims {meta_size + blob_size} bytes")
         return int(meta_size + blob_size + 1)
 
-    def _finish(self, body: memoryview, frames: list[Frame]) -> None:
-        _, kind, route, _, blob_size, checksum, _ = self._fields
-        blob, meta = body[:blob_size], body[blob_size:-1]
-        if body[-1] != 10 or checksum != _checksum(meta, blob):
+    def _finish(self, blob: memoryview, rest: memoryview, frames: list[Frame]) -> None:
+        _, kind, route, _, _, checksum, _ = self._fields
+        meta = rest[:-1]
+        if rest[-1] != 10 or checksum != _checksum(meta, blob):
             raise BadFrame("a frame is garbled: its checksum does not match")
         if kind != _PART and not kind & _ENDS_PARTS:
             frames.append(Frame(kind, route, meta, blob))

@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 Sources = dict[str, tuple[str, str, bool]]  # By module name: path, text, and if it is a package.
+WORKER_CORE_FILES = [f"native/csrc/{name}" for name in ("checksum.h", "python_abi.h", "worker.cpp")]
 
 
 class SourceImporter:

@@ -62,7 +62,8 @@ class Stream:
     def is_backlogged(self) -> bool:
         return bool(self._writing or self._unsent)
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: Buffer) -> None:
+        """`data` must not be changed afterwards."""
         self._unconfirmed.append(data)
         self.unconfirmed_bytes += len(data)
         if self._unsent is not None:

@@ -4,6 +4,7 @@ A worker that has been busy compiles it in the background, where there is a comp
 """
 
 import ctypes
+import os
 import pkgutil
 import threading
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from ..protocol import internals, toolchain
 from ..protocol.listings import cache_folder
 from ..protocol.names import ANY_OVERLOAD, OpName, find_op
 from ..protocol.templates import Slot, Template
+from ..wire import checksums
+from ..wire.importer import WORKER_CORE_FILES
 from .store import conform, interned
 
-_FILES = "python_abi.h", "worker.cpp"
 _COMMANDS_BEFORE_BUILD = 20_000  # A shorter program would end before the compiler does.
 _DEFAULT = 255, None  # The slot of an argument that was not given.
 
@@ -28,7 +30,9 @@ class _Irregular(Exception):
 
 def build() -> toolchain.Build:
     root = __name__.partition(".")[0]
-    files = {name: pkgutil.get_data(root, f"native/csrc/{name}") or b"" for name in _FILES}
+    files = {
+        os.path.basename(path): pkgutil.get_data(root, path) or b"" for path in WORKER_CORE_FILES
+    }
     return toolchain.against_torch("worker", files, cache_folder() / "core")
 
 
@@ -83,6 +87,7 @@ class Core:
         library.run_one.argtypes, library.run_many.argtypes = [anything] * 2, [anything] * 4
         library.compile.restype = library.run_one.restype = library.run_many.restype = anything
         self._compile, self.run_one = library.compile, library.run_one
+        checksums.use(library)
         self.run_many = library.run_many
 
     def compile(self, template: Template, outputs: list[Any], table: dict[Any, Any]) -> Any:

@@ -23,6 +23,7 @@ from ..wire.messages import (
     Supply,
     parse,
 )
+from .transfer.uploads import staging
 
 T = TypeVar("T")
 _BATCH, _REPLY = int(Kind.BATCH), int(Kind.REPLY)
@@ -48,7 +49,7 @@ class Port:
         self.has_given_up = False
         self._source = source
         self._write = write
-        self._reader = FrameReader(greeted=True)
+        self._reader = FrameReader(greeted=True, allocate=staging.allocate)
         self._reading = threading.Lock()
         self._batches: deque[Frame] = deque()
         self._running_ticket: int | None = None

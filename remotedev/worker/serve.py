@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import os
@@ -27,6 +26,7 @@ from .executor import Executor
 from .host import machine, sockets
 from .host.output import Output
 from .kernels import triton_names
+from .malloc import keep_freed_memory
 from .port import LinkEnded, Port
 from .python import kept, sharing
 from .python.printing import Printer
@@ -41,7 +41,6 @@ _CRASHED = (
     "the kept worker {!r} crashed while it had no client, so its jobs and its dev.kept are gone. "
     "This is a new one. Its log ended with:\n{}"
 )
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Pipe:
@@ -62,18 +61,6 @@ class _Pipe:
         raise EOFError
 
 
-def _keep_freed_memory() -> None:
-    """Otherwise glibc hands back what a step frees, and the next step faults it all in again."""
-    is_tuned = any(
-        name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUN")) for name in os.environ
-    )
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        # These are the ceilings that it would drift up to by itself.
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-
-
 def greeting() -> Hello:
     return Hello(
         pid=os.getpid(),
@@ -91,7 +78,7 @@ def serve(source: int, output: Output, options: dict[str, Any]) -> None:
     if problem := torch_version_problem():
         return output.announce(CannotStart(sys.executable, str(torch.__version__), problem))
     faulthandler.enable(2)
-    _keep_freed_memory()
+    keep_freed_memory()
     core.start()
     settings, printer, variables = sharing.Settings(), Printer(), dict(os.environ)
     gc.freeze()  # Each full collection would otherwise walk all of torch.

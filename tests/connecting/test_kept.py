@@ -17,6 +17,7 @@ import remotedev
 from remotedev import ConnectError, RemoteDevice, RemoteModule, WorkerLost, cli
 from remotedev.connecting.options import WorkerOptions
 from remotedev.links import bootstrap
+from remotedev.session.handshake import dial
 from remotedev.session.session import Session
 from remotedev.worker.device import choosing
 from remotedev.worker.host import machine
@@ -191,7 +192,7 @@ def test_other_clients_are_refused_and_harm_nothing(box, monkeypatch):
     def intrude(**options):
         link = WorkerOptions("ssh://testbox", **box.options | options).link()
         hooks = {"on_end": lambda: None, "recover": lambda *_: None}
-        Session("lab", link, threads=None, timeout=240, heartbeat=30, **hooks)
+        Session(dial("lab", link, None, 240, 30), **hooks)
 
     with box.client() as dev:
         dev.kept["x"] = 1

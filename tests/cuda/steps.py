@@ -24,6 +24,7 @@ def training(model, loss_of, dev, optimizer, dtype=None, clip=False):
         scaler.step(optimizer)
         scaler.update()
 
+    step.optimizer = optimizer
     return step
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from remotedev import WorkerLost
 from remotedev.protocol.settings import Follower
+from remotedev.session.handshake import dial
 from remotedev.session.session import Session
 from remotedev.wire import messages
 from remotedev.wire.frames import GREETING
@@ -38,11 +39,7 @@ def serve(up, down):
 def connected(heartbeat=30, read_size=1 << 20):
     wires = {"up": Wire(), "down": Wire(read_size)}
     session = Session(
-        "memory",
-        MemoryLink(serve, **wires),
-        threads=None,
-        timeout=30,
-        heartbeat=heartbeat,
+        dial("memory", MemoryLink(serve, **wires), None, 30, heartbeat),
         on_end=lambda: None,
         recover=lambda *_: None,
     )

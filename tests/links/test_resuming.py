@@ -17,6 +17,7 @@ import torch
 import remotedev
 from remotedev import RemoteDevice, WorkerLost
 from remotedev.links import resuming
+from remotedev.session.handshake import dial
 from remotedev.session.session import Session
 from remotedev.tensors import targets
 from remotedev.wire import messages
@@ -71,7 +72,7 @@ def test_a_cut_at_any_byte_loses_and_repeats_nothing(direction, monkeypatch):
     )
     link = resuming.ResumingLink(far.dial, 30, 30, 30)
     hooks = {"on_end": lambda: None, "recover": lambda *_: None}
-    session = Session("memory", link, threads=None, timeout=30, heartbeat=30, **hooks)
+    session = Session(dial("memory", link, None, 30, 30), **hooks)
     try:
         before = far.wires[direction].written
         session.ask(messages.HasOperator("aten::add", ["first"]))

@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #endif
 
+#include "checksum.h"
 #include "generator.h"
 #include "guard.h"
 #include "hooks.h"

@@ -10,6 +10,7 @@
 
 #include <vector>
 
+#include "checksum.h"
 #include "python_abi.h"
 
 // Their header would double the time of the build.
