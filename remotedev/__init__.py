@@ -1,9 +1,9 @@
 """Makes another machine's GPU a PyTorch device."""
 
 import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
-
-import wrapt
 
 from . import _platform  # noqa: F401
 from .errors import ConnectError, RemoteError, WorkerLost
@@ -70,6 +70,20 @@ def _offer_backend(_: object) -> None:
     importlib.import_module(".distributed.backend", __name__).offer()
 
 
+class _BeforeTorch:
+    """An import hook. Importing wrapt any sooner would slow each start of `remotedev run`."""
+
+    def find_spec(self, name: str, *_: object) -> Any:
+        if name != "torch":
+            return None
+        sys.meta_path.remove(self)
+        importlib.import_module("wrapt").register_post_import_hook(_offer_backend, name)
+        return importlib.util.find_spec(name)
+
+
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
     __getattr__ = _public
-wrapt.register_post_import_hook(_offer_backend, "torch")
+if "torch" in sys.modules:
+    _offer_backend(None)
+else:
+    sys.meta_path.insert(0, _BeforeTorch())

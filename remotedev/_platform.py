@@ -1,6 +1,7 @@
 """What must come before the rest of the package."""
 
 import importlib
+import json
 import os
 import sys
 
@@ -11,5 +12,5 @@ if sys.platform == "win32":
     )
 
 # In a child of `remotedev run`, importing torch imports our modules. None may be half imported.
-if os.environ.get("REMOTEDEV_CUDA"):
+if (_plan := os.environ.get("REMOTEDEV_CUDA")) and "specs" not in json.loads(_plan):
     importlib.import_module("torch")

@@ -6,6 +6,7 @@ Any Python 3 may be such a child, so this needs only the standard library.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import json
@@ -81,8 +82,11 @@ def start() -> None:
 def _start_script(plan: dict[str, Any]) -> None:
     """Python would print an error from here and go on, to run the script with no device."""
     try:
+        gc.disable()  # Collections find nothing among what these imports make, and take a tenth.
         importlib.import_module("remotedev.connecting.head_start").start(plan)
         _take_devices()
+        gc.freeze()
+        gc.enable()
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:

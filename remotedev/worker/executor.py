@@ -416,7 +416,7 @@ class Executor:
 
     def _runner_for(self, template: Template) -> Runner:
         try:
-            function, is_op = self._find(template.op), functions.is_aten_op(str(template.op))
+            function, is_op = self._find(template.op), functions.is_aten_op(template)
         except Exception:  # Let each use raise it, and work once the operator is there.
             is_op = False
 

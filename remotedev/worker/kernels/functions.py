@@ -10,6 +10,7 @@ import torch
 
 from ...protocol import internals
 from ...protocol.names import OpName, find_op
+from ...protocol.templates import Template
 from ...protocol.tensors import to_bytes
 from ...wire.messages import ChooseAttention
 from ..transfer.uploads import upload
@@ -49,8 +50,10 @@ def has_operator(name: str, modules: list[str]) -> bool:
     return False
 
 
-def is_aten_op(name: str) -> bool:
-    return name.startswith("aten::") and name not in _OWN
+def is_aten_op(template: Template) -> bool:
+    """Whether torch's own op does all that `find`'s function would."""
+    is_own = template.op in _OWN and not old_kernels.suits(template)
+    return str(template.op).startswith("aten::") and not is_own
 
 
 @lru_cache(maxsize=None)  # noqa: UP033 - bounded by the number of operators

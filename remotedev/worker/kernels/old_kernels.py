@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...protocol.internals import torch_version
 from ...protocol.names import find_op
+from ...protocol.templates import Slot, Template
 from ...protocol.tensors import CHANNELS_LAST
 
 
@@ -38,6 +39,13 @@ def _preparing(
         return find_op(name)(*prepared, **kwargs)
 
     return kernel
+
+
+def suits(template: Template) -> bool:
+    """Whether it is of one of these ops, with arguments that need no preparing."""
+    is_attention = template.op in _KERNELS and _KERNELS[template.op][1] is _for_attention
+    metas = (meta for kind, meta in template.args if kind == Slot.TENSOR)
+    return is_attention and all(strides[-1:] == (1,) for _, _, strides, *_ in metas)
 
 
 def replacements() -> dict[str, Callable[..., Any]]:
