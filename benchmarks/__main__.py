@@ -18,7 +18,7 @@ from torch.distributed import rpc
 import remotedev
 from remotedev import RemoteDevice
 from remotedev.links.ssh import FAST_CIPHER
-from remotedev.worker.malloc import keep_freed_memory
+from remotedev.worker.host.malloc import keep_freed_memory
 from tests import servers, slow_link
 from tests.support import rpc_environment
 

@@ -6,7 +6,7 @@ import tempfile
 
 import torch
 
-from remotedev.worker.malloc import keep_freed_memory
+from remotedev.worker.host.malloc import keep_freed_memory
 
 from . import programs
 from .baselines import BULK_BYTES

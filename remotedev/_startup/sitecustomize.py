@@ -82,10 +82,11 @@ def start() -> None:
 def _start_script(plan: dict[str, Any]) -> None:
     """Python would print an error from here and go on, to run the script with no device."""
     try:
+        freeze = gc.freeze  # Our patch of it would search for tensors, and there are none yet.
         gc.disable()  # Collections find nothing among what these imports make, and take a tenth.
         importlib.import_module("remotedev.connecting.head_start").start(plan)
         _take_devices()
-        gc.freeze()
+        freeze()
         gc.enable()
     except KeyboardInterrupt:
         os._exit(130)

@@ -11,8 +11,8 @@ class Link(ABC):
     """No method blocks for longer than its timeout, so every wait can end on Ctrl-C."""
 
     description: str
-    batch_size = 384  # The most commands in a batch.
-    batch_seconds = 0.00005, 0.001  # How long the first batch after a wait may fill, and any batch.
+    batch_size = 768  # The most commands in a batch.
+    batch_seconds = 0.00005, 0.004  # How long the first batch after a wait may fill, and any batch.
     sends_cheaply = True  # Whether a message takes microseconds.
     path: list[str] | None = None  # The `sys.path` for the worker, if its machine's is known.
     restart_line: bytes | None = None  # See `bootstrap.restart_line`.

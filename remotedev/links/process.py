@@ -25,7 +25,7 @@ until printf %s "$0"; do sleep 0.2; done
 
 
 class ProcessLink(Link):
-    worker_spin = 0.003  # Longer than a batch takes to fill.
+    worker_spin = 0.005  # Longer than a batch takes to fill.
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from ..session.session import Session
 from ..tensors import targets
 from ..tensors.storage import session_of
 from . import journal
-from .undo import Saved, Undo, saved
+from .undo import Saved, Undo, saved, saved_dense
 
 T = TypeVar("T")
 _ATTRIBUTES = {"data": "data", "grad": "grad", "_grad": "grad"}
@@ -84,10 +84,16 @@ class Backward(journal.Entry):
 
 
 def _note(place: Any, name: str, old: Tensor | None, new: Any) -> None:
-    session = (isinstance(new, Tensor) and session_of(new)) or (old is not None and session_of(old))
+    session: Any
+    if new is None and (kept := saved_dense(old)):  # As `zero_grad` does for each parameter.
+        session = kept.target.session
+    elif session := (isinstance(new, Tensor) and session_of(new)) or (
+        old is not None and session_of(old)
+    ):
+        kept = saved(old, session)
     if session and not session.ended:
         place = place if isinstance(place, dict) else _track(place)
-        journal.add(session, Assignment(place, name, saved(old, session)))
+        journal.add(session, Assignment(place, name, kept))
 
 
 def _is_leaf(tensor: Tensor) -> bool:

@@ -29,6 +29,14 @@ class Saved(NamedTuple):
         return [address & HANDLE_MASK for address, _ in self.places]
 
 
+def saved_dense(value: Any) -> Saved | None:
+    """A quick `saved`, for an ordinary remote tensor with elements. None for anything else."""
+    if type(value) is not Tensor or value.is_cpu or has_parts(value):
+        return None
+    entry = live.get((address := value.data_ptr()) & HANDLE_MASK)
+    return entry and Saved(entry.owner, None, ((address, meta_of(value)),))
+
+
 def saved(value: Any, session: Session) -> Any:
     """A value as the journal of `session` holds it."""
     if not isinstance(value, Tensor) or storage.session_of(value) is not session:

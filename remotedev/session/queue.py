@@ -69,7 +69,7 @@ class Queue:
         self._after_op = after_op
         # An op flushes the queue once it has this many items, or the clock has reached this.
         self.flush_at, self.flush_by = 1, 0.0
-        # Batches start brief after a wait, so that the worker starts early, and then double.
+        # Batches start brief after a wait, so that the worker starts early, and then grow.
         self._batch_seconds = self._channel.link.batch_seconds[0]
         self._queued_bytes = self._sent_bytes = 0
         self._resting = True
@@ -136,7 +136,11 @@ class Queue:
         link = self._channel.link
         if len(self.items) >= link.batch_size or perf_counter() >= self.flush_by:
             self._flush_when_room()
-            self._batch_seconds = min(2 * self._batch_seconds, link.batch_seconds[1])
+            # Each batch costs about as much as the first may wait, and the last holds up a read.
+            first, longest = link.batch_seconds
+            self._batch_seconds = min(
+                self._batch_seconds + min(self._batch_seconds, 4 * first), longest
+            )
             self._start_batch()
         self._set_flush_at(link.batch_size)
 

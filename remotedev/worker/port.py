@@ -154,7 +154,9 @@ class Port:
 
     def _read(self) -> None:
         try:
-            self._source.wait_readable(None)
+            # In the middle of an upload, a spin would take the core from what carries it.
+            if not (self._reader.mid_frame and self._source.wait_readable(1)):
+                self._source.wait_readable(None)
             for frame in self._reader.advance(self._source.read_into(self._reader.space())):
                 if frame.kind == _BATCH:
                     self._batches.append(frame)

@@ -24,9 +24,9 @@ from .core import core
 from .device import choosing, devices
 from .executor import Executor
 from .host import machine, sockets
+from .host.malloc import keep_freed_memory
 from .host.output import Output
 from .kernels import triton_names
-from .malloc import keep_freed_memory
 from .port import LinkEnded, Port
 from .python import kept, sharing
 from .python.printing import Printer

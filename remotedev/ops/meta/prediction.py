@@ -18,7 +18,7 @@ from ...protocol.trees import map_leaves, map_tensors, tensors_in
 from ...tensors.targets import TYPE, Target
 from .. import tables
 from ..operators import Operator
-from . import indexed_writes, meta_thread, pointwise, shape_rules, structured
+from . import decoding, indexed_writes, meta_thread, pointwise, shape_rules, structured
 from .silence import silenced
 
 
@@ -61,8 +61,13 @@ def predict(
         or indexed_writes.is_doubtful(operator, args)
     ):
         raise AskWorker(learn=learn)
+    result: Any
     try:
-        result, is_faked = _outputs(_Call(operator, target, args, kwargs))
+        in_full = partial(_outputs, _Call(operator, target, args, kwargs))
+        if operator.name == "aten::cat" and (meta := decoding.concatenated(*args)):
+            result, is_faked = Output(meta), False
+        else:
+            result, is_faked = decoding.attention(operator.name, target, args, kwargs, in_full)
     except internals.DATA_DEPENDENT:
         raise AskWorker(learn=False) from None
     except Exception:

@@ -11,7 +11,7 @@ from ... import pipes
 from ...wire.frames import GREETING, BadFrame, Buffer, unwritten
 from ...wire.sequencing import GOODBYE, Strainer, Stream
 
-_space = memoryview(bytearray(1 << 18))  # `os.read` would map this much afresh for each call.
+_READ_BYTES = 1 << 19
 _MOST_UNCONFIRMED = 16 << 20
 _MOST_ERROR_BYTES = 1 << 20
 
@@ -19,7 +19,7 @@ _MOST_ERROR_BYTES = 1 << 20
 def read(descriptor: int) -> bytes | None:
     """Empty at the end of the stream, and None if nothing is there yet."""
     try:
-        return bytes(_space[: os.readv(descriptor, [_space])])
+        return os.read(descriptor, _READ_BYTES)
     except BlockingIOError:
         return None
     except OSError:

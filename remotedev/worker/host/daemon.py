@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from ...wire.frames import GREETING
 from . import sockets
 from .client import Client, read
+from .malloc import keep_freed_memory
 
 _LOG_BYTES = 1 << 20
 _TAIL_BYTES = 4000
@@ -71,6 +72,7 @@ class _Daemon:
         for ignored in (signal.SIGINT, signal.SIGHUP):
             signal.signal(ignored, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        keep_freed_memory()  # Or else each read would map its memory afresh.
         try:
             os.read(self._from_worker, len(GREETING))  # Each connection gets its own.
             for descriptor in self._from_worker, self._worker_errors:
