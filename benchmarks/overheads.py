@@ -1,10 +1,12 @@
 """Costs that are not a ratio to a local run."""
 
+import os
 import statistics
 import subprocess
 import sys
 import time
 
+import psutil
 import torch
 
 from . import programs
@@ -61,5 +63,13 @@ def report(dev):
 
     early, _, late = (median_seconds(new_shapes) * 1000 for _ in range(3))
     yield f"A slice and an add of a new shape: {early:.0f} us at first, {late:.0f} us after 18,000"
+
+    trainer = programs.Trainer(torch.nn.Linear(256, 10).to(dev), programs.mlp_batch(dev))
+    processes, sizes = (psutil.Process(), psutil.Process(dev.run(os.getpid))), []
+    for count in 5_000, 100_000:
+        programs.repeat(trainer.step, count, read_every=100)()
+        sizes.append([process.memory_info().rss / 1e6 for process in processes])
+    here, there = (after - before for before, after in zip(*sizes, strict=True))
+    yield f"Growth over 100,000 training steps: {here:.1f} MB here, {there:.1f} MB on the worker"
 
     yield f"An idle session, both ends together: {printed_by(_IDLE):.1%} of a core"

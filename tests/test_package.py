@@ -55,6 +55,22 @@ def test_it_installs_from_a_git_url_and_runs_elsewhere(tmp_path):
     assert "round trip" in report
 
 
+@pytest.mark.slow
+def test_the_worker_of_a_script_starts_before_the_script_imports_torch(tmp_path):
+    """This stand-in for torch ends the script, once the worker is importing it too."""
+    (tmp_path / "torch.py").write_text(
+        "import os, sys, time\n"
+        f"seen = {str(tmp_path / 'seen')!r}\n"
+        "if os.environ['REMOTEDEV_CUDA']:\n"
+        "    while not os.path.exists(seen): time.sleep(0.05)\n"
+        "    os._exit(0)\n"
+        "open(seen, 'w')\n"
+    )
+    command = [sys.executable, "-m", "remotedev", "run", "local/cpu", "-c", "exit(1)"]
+    run_command(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (tmp_path / "seen").exists()
+
+
 def test_the_command_line_starts_without_torch():
     script = "import sys, remotedev.cli; print('torch' in sys.modules, 'spawn' in dir(remotedev))"
     assert run_command([sys.executable, "-c", script]).stdout == "False True\n"

@@ -164,6 +164,26 @@ def test_uploaded_values_arrive(gpu):
     assert_same(torch.arange(9).byte().to(gpu, torch.float32), torch.arange(9.0))
 
 
+def test_uploads_are_read_straight_into_pinned_memory(gpu):
+    def count_copies():
+        staging = sys.modules["_remotedev_worker.worker.transfer.uploads"].staging
+        staging.copies, copy = [], staging.copy
+        staging.copy = lambda *args: (staging.copies.append(1), copy(*args))
+
+    def stop():
+        staging = sys.modules["_remotedev_worker.worker.transfer.uploads"].staging
+        del staging.copy
+        return len(staging.copies)
+
+    sources = [torch.randn(100_000 + 999 * n) for n in range(30)]
+    sources[0].to(gpu)
+    gpu.run(count_copies)
+    for source in sources[:10]:
+        assert_same(source.to(gpu), source)
+    assert gpu.run(stop) == 0
+    assert_same([source.to(gpu) for source in sources], sources)
+
+
 def test_events_and_the_profiler_time_the_gpu(gpu):
     x = torch.ones(4, device=gpu).neg()
     start, end = (torch.Event(gpu, enable_timing=True) for _ in range(2))

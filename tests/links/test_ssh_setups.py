@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import select
 import shutil
 import sys
@@ -14,6 +15,7 @@ import torch
 
 import remotedev
 from remotedev import ConnectError, RemoteDevice
+from remotedev.connecting.options import WorkerOptions
 from remotedev.links import launchers
 from remotedev.tensors import targets
 
@@ -172,3 +174,21 @@ def test_a_worker_is_a_fresh_python_that_shows_as_remotedev(linked):
     assert worker.parent().cmdline()[-1] == "remotedev"
     assert worker.name() == "remotedev" or sys.platform != "linux"
     assert linked.run(lambda: sys.argv) == ["-c"]
+
+
+@pytest.mark.slow
+def test_a_fast_cipher_comes_first_unless_the_user_has_chosen(tmp_path):
+    def ciphers_used(*options):
+        before = len((tmp_path / "log").read_text())
+        link = WorkerOptions("ssh://testbox", ssh_options=[*options, *sshd.options]).link()
+        link.start(lambda _: None)
+        eventually(lambda: "Accepted" in (tmp_path / "log").read_text()[before:])
+        link.close(0)
+        return set(re.findall(r"cipher: (\S+)", (tmp_path / "log").read_text()[before:]))
+
+    with servers.sshd(tmp_path, settings="LogLevel DEBUG1") as sshd:
+        assert ciphers_used() == {"aes128-gcm@openssh.com"}
+        assert ciphers_used("-c", "aes256-ctr") == {"aes256-ctr"}
+        with (tmp_path / "config").open("a") as config:
+            config.write(" Ciphers aes192-ctr,aes128-gcm@openssh.com\n")
+        assert ciphers_used() == {"aes192-ctr"}

@@ -181,3 +181,42 @@ def test_a_cpp_exception_in_the_core_is_raised_and_aborts_nothing(dev):
     with pytest.raises(RuntimeError, match="no_such_op"):
         compiled().register_redirect_fast_path("no_such_op", for_autograd=False)
     assert torch.ones(1, device=dev).item() == 1
+
+
+def test_masked_attention_and_dropout_never_reach_python(dev):
+    x, mask = torch.ones(1, 2, 4, 8, device=dev), torch.ones(4, 4, device=dev).bool()
+    assert not kernels_in_python(lambda: F.dropout(F.scaled_dot_product_attention(x, x, x, mask)))
+
+
+def test_a_repeated_choice_tells_its_arguments_apart(dev):
+    def program(device):
+        a, b, c = torch.randn(3, 1, 2, 4, 8).to(device).requires_grad_()
+        results = []
+        for parts in [(a, a, a)] * WARM + [(a, b, c), (a, b, b), (c, c, a)] * WARM:
+            mask = (torch.rand(4, 4) < 0.5).fill_diagonal_(True).to(device)
+            for scale in None, 0.5:
+                results.append(F.scaled_dot_product_attention(*parts, mask, scale=scale))
+            results += torch.autograd.grad(results[-1].square().sum(), parts[0])
+        return results
+
+    assert_agrees(program, dev)
+
+
+def test_shapes_that_grow_with_each_token(dev):
+    def program(device):
+        keys, results = torch.randn(2, 3, 1, 8).to(device), []
+        for step in range(8):
+            new = torch.randn(2, 1, 3, 8).to(device).transpose(1, 2)
+            keys = torch.cat([keys, new], -2)
+            mask = torch.randn(2, 1, 1, step + 2).to(device)
+            results += keys, F.scaled_dot_product_attention(new, keys, keys, mask)
+            last = keys.contiguous(memory_format=torch.channels_last)
+            pairs = (last, last), (last, keys), (keys, last), (keys, keys.double())
+            results += [torch.tensor(torch.cat(pair, step % 4).stride()) for pair in pairs]
+        with pytest.raises(RuntimeError):
+            F.scaled_dot_product_attention(new, keys, keys, mask[..., 1:]).cpu()
+        with pytest.raises(RuntimeError):
+            torch.cat([keys, new], 1).cpu()
+        return results
+
+    assert_agrees(program, dev)

@@ -12,7 +12,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from remotedev import WorkerLost
+import remotedev
+from remotedev import RemoteDevice, WorkerLost
 
 from ..samples import (
     can_be_restrided,
@@ -175,7 +176,7 @@ def compare(program, inputs, dev, limit, may_accept_more=False):
             assert not isinstance(refusal.value, WorkerLost)
             continue
         # The first call of a kind may wait, and the next follows its lesson. By the fifth, the
-        # compiled core serves it here and an unrolled function there.
+        # compiled cores serve it at both ends, or on a worker with none an unrolled function.
         for _ in range(2 if compared else 5):
             our_facts, our_values = program(sample, dev)
             assert_same(our_values, values, **CLOSE)
@@ -189,15 +190,18 @@ def test_operator(request, dev, limit, case):
     op, dtype, form = case
     with_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     with_grad &= (dtype.is_floating_point or dtype.is_complex) and form not in ("in place", "out")
-    inputs = samples_of(op, dtype, with_grad)
-    with_strides = not request.config.getoption("--worker-python")
-    assert compare(
-        lambda sample, device: outcome(op, sample, device, form, with_strides),
-        inputs,
-        dev,
-        limit,
-        op.name == "native_group_norm",  # It takes the layouts of every version.
-    )
+    with_strides, devices = not request.config.getoption("--worker-python"), [dev]
+    if request.config.getoption("--full") or zlib.crc32(op.full_name.encode()) % 8 == 0:
+        remotedev.spawn("coreless", threads=1, env={"REMOTEDEV_NATIVE": 0})
+        devices += [RemoteDevice("coreless")] * with_strides
+    for each in devices:
+        assert compare(
+            lambda sample, device: outcome(op, sample, device, form, with_strides),
+            samples_of(op, dtype, with_grad),
+            each,
+            limit,
+            op.name == "native_group_norm",  # It takes the layouts of every version.
+        )
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -1,5 +1,6 @@
 """Frames and messages, fuzzed with fixed seeds."""
 
+import random
 import struct
 import zlib
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remotedev.wire import frames
+from remotedev.wire import checksums, frames
 from remotedev.wire.frames import BadFrame, FrameReader, Kind, encode
 from remotedev.wire.messages import Event, Progress, parse
 
@@ -89,3 +90,10 @@ def test_an_event_survives():
 def test_anything_but_a_well_formed_event_is_refused(text):
     with pytest.raises(BadFrame):
         parse(Event, text.encode())
+
+
+@seeded
+@given(st.binary(min_size=1, max_size=99), st.integers(16_000, 70_000), st.integers(0, 17))
+def test_a_core_gives_the_checksum_that_zlib_does(seed, size, offset):
+    data = memoryview(bytearray(random.Random(seed).randbytes(size)))[offset:]
+    assert checksums.crc32(data) == zlib.crc32(data)
