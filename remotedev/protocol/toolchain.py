@@ -133,7 +133,7 @@ def _run(command: list[str], scratch: Path | None = None) -> subprocess.Complete
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=scratch and os.environ | {"TMPDIR": str(scratch)},
+            env=os.environ | {"TMPDIR": str(scratch)} if scratch else None,
         )
     except OSError as error:
         return subprocess.CompletedProcess(command, 126, str(error).encode())

@@ -34,7 +34,7 @@ def saved_dense(value: Any) -> Saved | None:
     if type(value) is not Tensor or value.is_cpu or has_parts(value):
         return None
     entry = live.get((address := value.data_ptr()) & HANDLE_MASK)
-    return entry and Saved(entry.owner, None, ((address, meta_of(value)),))
+    return Saved(entry.owner, None, ((address, meta_of(value)),)) if entry else None
 
 
 def saved(value: Any, session: Session) -> Any:

@@ -182,7 +182,7 @@ def test_a_fast_cipher_comes_first_unless_the_user_has_chosen(tmp_path):
         before = len((tmp_path / "log").read_text())
         link = WorkerOptions("ssh://testbox", ssh_options=[*options, *sshd.options]).link()
         link.start(lambda _: None)
-        eventually(lambda: "Accepted" in (tmp_path / "log").read_text()[before:])
+        eventually(lambda: "server->client cipher" in (tmp_path / "log").read_text()[before:])
         link.close(0)
         return set(re.findall(r"cipher: (\S+)", (tmp_path / "log").read_text()[before:]))
 
