@@ -97,18 +97,11 @@ def _parser() -> argparse.ArgumentParser:
         "arguments", nargs=argparse.REMAINDER, help="as for python: a script, -m, -c or nothing"
     )
 
-    check = commands.add_parser("doctor", help="try a target and measure its link")
+    check = commands.add_parser(
+        "doctor", parents=[_connecting_flags()], help="try a target and measure its link"
+    )
     check.add_argument(
         "--verify", action="store_true", help="also compare small models with native torch there"
-    )
-    check.add_argument("--python", help="the interpreter on the target")
-    check.add_argument("--timeout", type=float, default=60, help="seconds to allow for starting")
-    check.add_argument(
-        "--ssh-option",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="as for ssh -o; may be repeated",
     )
     check.add_argument(
         "target",
@@ -165,9 +158,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif options.command == "doctor":
             from . import doctor  # Not at the top, since `run` would import torch twice.
 
-            doctor.examine(
-                options.target, options.python, options.timeout, options.ssh_option, options.verify
-            )
+            connecting = _connecting_options(options, "target", "verify")
+            doctor.examine(options.target, connecting, options.verify)
         elif options.command == "cache":
             from .proxies.data import stored
 

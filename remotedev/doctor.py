@@ -6,11 +6,12 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
 from .connecting import specs, workers
-from .connecting.options import target_from_words
+from .connecting.options import options_for, target_from_words
 from .device import RemoteDevice
 from .errors import RemoteError
 from .links import ssh
@@ -33,29 +34,20 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _start(
-    target: list[str], python: str | None, timeout: float, options: list[str]
-) -> workers.Worker:
+def _start(target: list[str], options: dict[str, Any]) -> workers.Worker:
     if target in ([], ["spawn"]):
-        if python is None:
-            return workers.spawn(_NAME)
-        target = []
-    ssh_options = [word for option in options for word in ("-o", option)]
-    return workers.connect(
-        _NAME, target_from_words(target), python=python, timeout=timeout, ssh_options=ssh_options
-    )
+        return workers.start(_NAME, options_for(specs.parse(_NAME), options))
+    return workers.connect(_NAME, target_from_words(target), **options)
 
 
-def examine(
-    target: list[str], python: str | None, timeout: float, ssh_options: list[str], verify: bool
-) -> None:
+def examine(target: list[str], options: dict[str, Any], verify: bool) -> None:
     _say(f"client      Python {platform.python_version()}, torch {torch.__version__}")
     if not is_turned_off():
         with contextlib.suppress(NotBuilt):  # The next line says why.
             build.library(retry=True)
     _say(f"core        {core().description}")
     _say(f"connecting  {' '.join(target) or 'a spawned worker'}")
-    with _start(target, python, timeout, ssh_options) as worker:
+    with _start(target, options) as worker:
         where = target_from_words(target)
         url = where if isinstance(where, str) and target != ["spawn"] else None
         named = RemoteDevice(f"{_NAME}/{specs.parse(url).device if url else 'cpu'}")

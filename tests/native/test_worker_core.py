@@ -126,9 +126,7 @@ def test_a_busy_worker_builds_it_and_never_waits(other, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_doctor_says_why_a_worker_has_none(other, tmp_path, monkeypatch, capsys):
-    for name, value in compiler_that(tmp_path, 'echo junk > "$2"').items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr("remotedev.native.build.library", lambda retry: None)
-    assert cli.main(["doctor"]) == 0
+def test_the_doctor_says_why_a_worker_has_none(other, tmp_path, capsys):
+    variables = compiler_that(tmp_path, 'echo junk > "$2"')
+    assert cli.main(["doctor", *(f"--env={k}={v}" for k, v in variables.items())]) == 0
     assert "its core    Python, since the compiled one does not load" in capsys.readouterr().out
