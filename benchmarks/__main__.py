@@ -23,7 +23,7 @@ from tests import servers, slow_link
 from tests.support import rpc_environment
 
 from . import baselines, chart, ddp, home_link, isolation, null_gpu, overheads, programs, ray_actor
-from .timing import Row, build_core, on_its_worker, table
+from .timing import CORELESS, Row, build_core, on_its_worker, table
 
 SECTIONS = {"home-link": home_link, "ddp": ddp, "null-gpu": null_gpu}
 
@@ -31,7 +31,8 @@ SECTIONS = {"home-link": home_link, "ddp": ddp, "null-gpu": null_gpu}
 def open_links(stack, folder):
     """The devices by the name of their link, and the command that reaches the same sshd."""
     stack.enter_context(remotedev.spawn("spawned", threads=1))
-    links, ssh = {"spawn": RemoteDevice("spawned")}, None
+    stack.enter_context(remotedev.spawn("coreless", threads=1, env={"REMOTEDEV_NATIVE": "0"}))
+    links, ssh = {"spawn": RemoteDevice("spawned"), CORELESS: RemoteDevice("coreless")}, None
     if servers.SSHD:
         options = stack.enter_context(servers.sshd(folder)).options
         stack.enter_context(
@@ -56,7 +57,9 @@ def open_links(stack, folder):
 
 def workloads(links, own_device, ssh=None, ray=None):
     def each(program):
-        return {name: partial(program, dev) for name, dev in links.items()}
+        has_small_ops = program in (p.adds, p.masked_attention, p.mlp_ops, p.mlp_replayed)
+        names = [name for name in links if name != CORELESS or has_small_ops]
+        return {name: partial(program, links[name]) for name in names}
 
     def local(program):
         there = partial(on_its_worker, own_device, program)

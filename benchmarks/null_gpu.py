@@ -10,7 +10,7 @@ from tests.cuda.observing import there
 from tests.cuda.steps import STEPS
 
 from . import programs
-from .timing import Row, build_core, on_its_worker, table
+from .timing import CORELESS, Row, build_core, on_its_worker, table
 
 STEPS_A_RUN = 4
 # A capture permits no upload and no read, and cuDNN's dropout must not be seeded in one.
@@ -44,10 +44,14 @@ def report(only, rounds):
     remotedev.spawn("null", threads=1, env=environment())
     dev = remotedev.RemoteDevice("null/cuda:0")
     build_core(dev)
+    remotedev.spawn("coreless", threads=1, env=environment() | {"REMOTEDEV_NATIVE": "0"})
+    coreless = remotedev.RemoteDevice("coreless/cuda:0")
 
     def row(title, name, **options):
         makers = {"native": partial(on_its_worker, dev, steps, name, **options)}
         makers["streamed"] = partial(steps, name, dev, **options)
+        if not microseconds:
+            makers[CORELESS] = partial(steps, name, coreless, **options)
         if not (microseconds or name in NOT_REPLAYED or (name in UNHIDDEN and not options)):
             makers["replayed"] = partial(steps, name, dev, is_replayed=True, **options)
         return Row(title, "native", makers)
@@ -61,4 +65,4 @@ def report(only, rounds):
     for microseconds in 0, 100:
         print(f"\n{STEPS_A_RUN} steps, with kernels of {microseconds} us:\n")
         there(dev, "null:set_kernel_seconds", microseconds / 1e6)
-        table(rows(), ["streamed", "replayed"], rounds)
+        table(rows(), ["streamed", CORELESS, "replayed"], rounds)

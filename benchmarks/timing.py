@@ -10,6 +10,8 @@ import torch
 from remotedev.tensors import targets
 from remotedev.wire.messages import BuildCore
 
+CORELESS = "worker with no core"
+
 
 @dataclass
 class Row:
