@@ -5,17 +5,14 @@ from typing import Any
 import torch
 
 from ..errors import RemoteError, WorkerLost
-from ..protocol.internals import tree_leaves, tree_map
+from ..protocol.internals import tree_map
+from ..protocol.trees import tensors_among
 from ..proxies import calls
 from ..proxies.modules import PROXIES
 from ..proxies.pickling import Packer
 from ..tensors import targets
 from ..tensors.storage import owner_of
 from ..tensors.targets import Target
-
-
-def tensors_among(*values: Any) -> list[torch.Tensor]:
-    return list(filter(torch.is_tensor, tree_leaves(values)))
 
 
 def target_among(tensors: list[torch.Tensor]) -> Target | None:

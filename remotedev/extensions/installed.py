@@ -18,6 +18,7 @@ from ..cuda_mode import foreign
 from ..errors import RemoteError
 from ..internals import breaks_graphs
 from ..patches.patch import Patch, apply, around
+from ..protocol.trees import tensors_among
 from ..session.session import Session
 from ..tensors.targets import Target
 from . import calling
@@ -42,7 +43,7 @@ class _Extension:
         )
 
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
-        tensors = calling.tensors_among(args, kwargs)
+        tensors = tensors_among(args, kwargs)
         if target := calling.target_among(tensors):
             self._move_to(target)
             return calling.call(name, args, kwargs)
@@ -63,7 +64,7 @@ class _Extension:
 
     def call_method(self, name: str, method: Any, args: Any, kwargs: Any) -> Any:
         self._unrepeatable = f"{name} works on a compiled object of this machine"
-        if self._homes or calling.target_among(calling.tensors_among(args, kwargs)):
+        if self._homes or calling.target_among(tensors_among(args, kwargs)):
             raise self._refusal(self._unrepeatable)
         return method(*args, **kwargs)
 

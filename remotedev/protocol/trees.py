@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .internals import tree_leaves
+
 
 def leaves_of(tree: Any) -> list[Any]:
     if not isinstance(tree, (list, tuple)):
@@ -30,6 +32,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
+
+
+def tensors_among(*values: Any) -> list[Tensor]:
+    """Slower, but it looks into every container that torch knows."""
+    return tensors_in(tree_leaves(values))
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from ..protocol.internals import tree_leaves
-from ..protocol.trees import tensors_in
+from ..protocol.trees import tensors_among
 from ..session.interrupts import uninterrupted
 from ..tensors.targets import Target
 from ..wire.calls import CallAhead
@@ -104,7 +103,7 @@ class Pass:
             return True  # The program has had that Ctrl-C already.
         self.received += 1
         self._ready = calls.finish(started, counted=False)
-        nbytes = sum(x.numel() * x.itemsize for x in tensors_in(tree_leaves(self._ready)))
+        nbytes = sum(x.numel() * x.itemsize for x in tensors_among(self._ready))
         room = max(2, _MOST_BYTES_AHEAD // max(nbytes, 1))
         self._ahead = min(2 * self._ahead, self._most, room) if self._ready else 1
         return bool(self._ready)

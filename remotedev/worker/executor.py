@@ -52,13 +52,14 @@ _BESIDE_COLLECTIVES = (
 
 
 class Executor:
-    def __init__(self, port: Port, name: str) -> None:
+    def __init__(self, port: Port, name: str, follower: settings.Follower) -> None:
         self._port = port
         self._name = name
         self._store = store = Store()
+        self.table = store.table
         self._failures = failures = Failures(store, self._position, port.announce)
         self._devices = own = devices.Devices(store)
-        self._settings = settings.Follower()
+        self._settings = follower
         self._unconfirmed = [0, 0]
         self._captures: dict[int, Capture] = {}  # Those under way, by the client's thread.
         self._listed: list[Any] = []
@@ -141,7 +142,7 @@ class Executor:
         }
 
     def close(self) -> None:
-        self._store.table.clear()
+        self.table.clear()
 
     def run_next_batch(self) -> None:
         start = time.perf_counter()
@@ -167,12 +168,12 @@ class Executor:
     def _look_for_core(self) -> None:
         if core.run_many:
             self._run_in_core = core.run_many
-            for entry in list(self._store.table.values()):
+            for entry in list(self.table.values()):
                 if isinstance(entry, Runner):
                     entry.use_core()
 
     def _run_commands(self) -> None:
-        commands, table = self._commands, self._store.table
+        commands, table = self._commands, self.table
         while length_hint(commands) and (command := _warning_in_python(self._run_ops, commands)):
             if type(command) is not tuple:
                 self._reply_to(command)
@@ -184,7 +185,7 @@ class Executor:
 
     def _run_ops(self, commands: Iterator[Any]) -> Any:
         """Run commands up to the first that needs a reply, and return that one."""
-        store, table = self._store, self._store.table
+        store, table = self._store, self.table
         failed, windows, captures = self._failures.failed, self._failures.windows, self._captures
         flying, blank = self._flights.flying, self._failures.blank
         in_core = self._run_in_core
@@ -235,7 +236,7 @@ class Executor:
         if type(command) is int:
             self._flights.release(command)
         elif type(command[0]) is not str:
-            runner = self._store.table[command[0]]
+            runner = self.table[command[0]]
             if runner.objects or runner.template.op == "backward":  # They hold tensors unseen.
                 self._flights.join_all()
             else:
@@ -298,7 +299,7 @@ class Executor:
             self._failures.succeeded(effects)
 
     def _bind(self, command: m.Bind) -> None:
-        self._store.table[command.ticket].bind(command.storages, command.objects)
+        self.table[command.ticket].bind(command.storages, command.objects)
         self._failures.note_made([handle for _, handle in command.storages])
 
     def _synchronize(self, _: m.Synchronize) -> None:
@@ -311,7 +312,7 @@ class Executor:
 
     def _begin_capture(self, request: m.BeginCapture) -> None:
         capture = Capture(self._store, torch.device(request.device), request.pool)
-        self._store.table[request.ticket] = capture
+        self.table[request.ticket] = capture
         self._captures[self._failures.thread] = capture
 
     def _end_capture(self, _: m.EndCapture) -> None:
@@ -329,7 +330,7 @@ class Executor:
         return carry_out
 
     def _replay(self, command: m.Replay) -> None:
-        capture, failures = self._store.table[command.capture], self._failures
+        capture, failures = self.table[command.capture], self._failures
         if not (failures.failed or failures.windows):
             try:
                 return capture.replay()  # type: ignore[no-any-return]
@@ -357,7 +358,7 @@ class Executor:
         if "DefaultCPUAllocator: can't allocate" in str(error) and type(error) is RuntimeError:
             error = torch.OutOfMemoryError(*error.args).with_traceback(error.__traceback__)
         described = describe_error(error, with_traceback=op in ("Call", "CallAhead"))
-        name = op if isinstance(op, str) else getattr(self._store.table.get(op), "name", None)
+        name = op if isinstance(op, str) else getattr(self.table.get(op), "name", None)
         return described | {"op": str(name or "compiled graph"), "on": self._name}
 
     def _carry_out(self, command: m.Command) -> None:
@@ -404,7 +405,7 @@ class Executor:
 
     def _open_group(self, request: m.OpenGroup) -> dict[str, Any]:
         made = member.Member(request.is_local, request.heartbeat, self._port.give_up)
-        self._store.table[request.ticket] = made
+        self.table[request.ticket] = made
         return made.mesh.endpoint
 
     def _define(self, command: m.Define) -> None:
@@ -412,7 +413,7 @@ class Executor:
             runner = self._runner_for(Template(*pickle.loads(command.template)))
         except Exception as error:
             runner = Unreadable(command.outputs, error, self._store)
-        self._store.table[command.handle] = runner
+        self.table[command.handle] = runner
 
     def _runner_for(self, template: Template) -> Runner:
         try:
@@ -428,7 +429,7 @@ class Executor:
     def _find(self, op: str | int) -> Any:
         if isinstance(op, str):
             return self._functions.get(op) or functions.find(op)
-        return self._store.table[op].run
+        return self.table[op].run
 
 
 def _plain(answer: Callable[[Any], object]) -> Callable[[Any], Any]:

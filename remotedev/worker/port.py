@@ -23,7 +23,6 @@ from ..wire.messages import (
     Supply,
     parse,
 )
-from .transfer.uploads import staging
 
 T = TypeVar("T")
 _BATCH, _REPLY = int(Kind.BATCH), int(Kind.REPLY)
@@ -43,13 +42,19 @@ class Source(Protocol):
 
 
 class Port:
-    def __init__(self, source: Source, write: Callable[[list[Buffer]], object], route: int) -> None:
+    def __init__(
+        self,
+        source: Source,
+        write: Callable[[list[Buffer]], object],
+        route: int,
+        allocate: Callable[[int], Any] = bytearray,
+    ) -> None:
         self.exchange = Exchange(route, self._notify, self._await_news)
         self.handlers: dict[type[Notice], Callable[[Any], None]] = {}  # They must not wait.
         self.has_given_up = False
         self._source = source
         self._write = write
-        self._reader = FrameReader(greeted=True, allocate=staging.allocate)
+        self._reader = FrameReader(greeted=True, allocate=allocate)
         self._reading = threading.Lock()
         self._batches: deque[Frame] = deque()
         self._running_ticket: int | None = None

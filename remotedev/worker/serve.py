@@ -30,6 +30,7 @@ from .kernels import triton_names
 from .port import LinkEnded, Port
 from .python import kept, sharing
 from .python.printing import Printer
+from .transfer.uploads import staging
 
 _LOGOUT = (
     "this host ends a user's processes at logout (KillUserProcesses), so keep= cannot keep the "
@@ -120,16 +121,15 @@ def _clients(source: int, output: Output) -> Iterator[tuple[int, dict[str, Any]]
 
 
 def executor_for(port: Port, name: str, settings: sharing.Settings) -> Executor:
-    executor = Executor(port, name)
-    executor._settings = settings  # A new one would take the last client's for the worker's own.
-    table = executor._store.table
+    # A new follower would take the last client's settings for the worker's own.
+    executor = Executor(port, name, settings)
 
     def watch(command: WatchJob) -> None:
         def reply(_: object) -> None:
             with contextlib.suppress(LinkEnded):
                 port.reply(command.ticket, None)
 
-        table[command.job][0].ended.add_done_callback(reply)
+        executor.table[command.job][0].ended.add_done_callback(reply)
 
     calls = executor.calls
     calls.settings = settings
@@ -150,7 +150,8 @@ def _serve_client(
     """Returns whether the worker is fit for another."""
     if options["threads"]:
         torch.set_num_threads(options["threads"])
-    port = Port(_Pipe(source, options["spin_seconds"]), output.write, options["route"])
+    pipe = _Pipe(source, options["spin_seconds"])
+    port = Port(pipe, output.write, options["route"], staging.allocate)
     port.watch_for_interrupts()
     executor = executor_for(port, options["name"], settings)
     printer.port = port

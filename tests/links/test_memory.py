@@ -27,7 +27,7 @@ def skip_line(wire):
 def serve(up, down):
     skip_line(up)
     port = Port(up, down.write, route=1)
-    executor = Executor(port, "memory")
+    executor = Executor(port, "memory", Follower())
     down.write([GREETING])
     with contextlib.suppress(LinkEnded):
         port.announce(greeting())

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...internals import NoTorchFunction
 from ...protocol.internals import tree_leaves, tree_map
+from ...protocol.trees import tensors_among
 
 _REMEDY = (
     "`remotedev run --data` put this batch on the device. Call .cpu() on it, or .to(device) on "
@@ -46,7 +47,7 @@ class Moved(Tensor):
                 return args[0]
             if name == "_pack_padded_sequence":
                 args = args[0], _on_cpu(args[1]), *args[2:]
-            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+            tensors = tensors_among(args, kwargs)
             is_local = all(type(x) is Moved or x.is_cpu for x in tensors)
             if is_local and name in _RANDOM and "device" not in kwargs:  # From the CPU's stream.
                 result = function(*map(_on_cpu, args), **tree_map(_on_cpu, kwargs))

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from ...protocol import internals
+from ...protocol.trees import tensors_among
 from .unpickling import missing_package
 
 _LARGEST_DATA_FILE = 1 << 20
@@ -41,16 +42,12 @@ def _find(name: str) -> Any:
         raise missing_package(error) from None
 
 
-def _tensors(*values: Any) -> list[torch.Tensor]:
-    return list(filter(torch.is_tensor, internals.tree_leaves(values)))
-
-
 def named(name: str, lent: list[bool], /, *args: Any, **kwargs: Any) -> Any:
     """`lent` says, for each tensor, whether it means something only during this call."""
-    pairs = zip(_tensors(args, kwargs), lent, strict=False)
+    pairs = zip(tensors_among(args, kwargs), lent, strict=False)
     watched = [(x, internals.owners_of(x)) for x, on in pairs if on and x.layout is torch.strided]
     result = _find(name)(*args, **kwargs)
-    outputs = _tensors(result)
+    outputs = tensors_among(result)
     if watched and not any(x.grad_fn for x in outputs):  # A graph holds its inputs too.
         returned = {internals.memory_of(x) for x in outputs if x.layout is torch.strided}
         if any(
@@ -69,7 +66,7 @@ def repeat(module: str, history: list[tuple[str, bytes]]) -> None:
     _find(f"{module}:")
     for name, data in history:
         args, kwargs = pickle.loads(data)
-        named(name, [True] * len(_tensors(args, kwargs)), *args, **kwargs)
+        named(name, [True] * len(tensors_among(args, kwargs)), *args, **kwargs)
 
 
 def _normal(name: str) -> str:
