@@ -56,7 +56,7 @@ def test_every_wait_ends_on_a_lost_worker(reconnect, activity):
 
 
 def with_short_heartbeat(dev, monkeypatch):
-    monkeypatch.setattr(targets.resolve(dev).session._connection, "_heartbeat", 4)
+    monkeypatch.setattr(targets.resolve(dev).session._connection, "heartbeat", 4)
 
 
 @pytest.mark.slow
