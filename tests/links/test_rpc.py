@@ -135,7 +135,7 @@ def test_the_worker_ends_with_a_killed_client():
 
 WAIT_FOR_LOSS = """
         from remotedev.tensors import targets
-        targets.resolve(dev).session._connection._heartbeat = 4
+        targets.resolve(dev).session._connection.heartbeat = 4
         print(dev.run(os.getpid), flush=True)
         try:
             dev.run(time.sleep, 600)
