@@ -1,5 +1,6 @@
 """What is timed. Each function sets a program up on a device, and returns one run of it."""
 
+import copy
 import itertools
 
 import torch
@@ -139,7 +140,8 @@ def transformer(device):
 def language_model():
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL)
+    # The loaded weights are mapped from a file and misaligned, which would slow only a local run.
+    return copy.deepcopy(AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL))
 
 
 def generate(model, device, new_shapes=True):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import tempfile
 
 import torch
@@ -78,6 +79,7 @@ class Programs:
 @contextlib.contextmanager
 def started():
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # Or Ray saves one in the home folder.
     import ray
 
     with tempfile.TemporaryDirectory() as folder:
