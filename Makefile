@@ -118,7 +118,7 @@ test-with:
 CLIENT ?= $(BIN)/python
 test-mixed: $(VENV)/.ready
 	'$(CLIENT)' $(PYTEST) $(SAMPLES) --worker-python '$(WORKER)' --full \
-		--samples 3 -k 'strided or channels' $(ARGS)
+		--samples 3 -k 'float32-plain or strided or channels' $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

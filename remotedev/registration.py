@@ -14,7 +14,7 @@ from .cuda_mode import module as cuda_module
 from .cuda_mode import table as cuda_table
 from .errors import RemoteError
 from .internals import has_kernel
-from .kernels import attention, autocast, composites, copies, custom_ops, memory
+from .kernels import attention, autocast, composites, copies, custom_ops, memory, solve
 from .native.base import TYPE
 from .native.choice import compiled, core, require_compiled_core
 from .ops import dispatch, redirects, settings, tables
@@ -212,6 +212,7 @@ def _register_composites() -> None:
         _install_choice(
             name, autograd, composites.unless_on_cuda(lambda *_: redirects.NATIVE_KERNEL, formula)
         )
+    _install(solve.NAME, autograd, solve.kernel_for(autograd), True)
 
 
 def _register_containers() -> None:
