@@ -49,7 +49,8 @@ NOTHING_TO_COMPARE = re.compile(
     r"|_foreach_(zero|addcdiv)-.*-plain"
 )
 NOT_IN_COMMON = re.compile(
-    r"linalg.(matrix_sqrth|polar)|.*inter-area|cholesky-"  # Some versions lack these.
+    r"linalg.(matrix_sqrth|polar)|.*inter-area|cholesky-"
+    r"|_foreach_(clone|mm)-"  # Some versions lack these.
     r"|matrix_exp"  # Its samples' gradients reach 1e7, and versions round them differently.
 )
 NEEDS_CUBLAS = re.compile(r".*linear_cross_entropy.chunked.*float16")  # For `out_dtype=`.
