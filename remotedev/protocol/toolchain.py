@@ -44,8 +44,12 @@ def _standard() -> str:
     return "-std=c++20" if torch_version() >= (2, 12) else "-std=c++17"
 
 
+def include_folder() -> Path:
+    return _c10().parents[1] / "include"
+
+
 def compile_flags() -> list[str]:
-    flags = [_standard(), "-isystem", str(_c10().parents[1] / "include")]
+    flags = [_standard(), "-isystem", str(include_folder())]
     if torch.distributed.is_available():
         flags.append("-DREMOTEDEV_DISTRIBUTED")
     if sys.platform == "linux":

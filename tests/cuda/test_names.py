@@ -5,9 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-import torch
-
 import remotedev
+from remotedev.protocol.toolchain import include_folder
 
 from ..support import ROOT, require, run_command
 
@@ -53,7 +52,7 @@ def test_a_cpu_build_gets_each_name_of_the_cuda_build():
 
 
 def test_each_hook_that_would_throw_has_an_answer():
-    header = Path(torch.__file__).with_name("include") / "ATen/detail/CUDAHooksInterface.h"
+    header = include_folder() / "ATen/detail/CUDAHooksInterface.h"
     text = re.sub(r"#ifdef USE_ROCM.*?#endif", "", header.read_text(), flags=re.DOTALL)
     throwing = re.findall(r"(\w+)\([^(){}]*\)\s*const[^{;]*\{\s*TORCH_CHECK\(\s*false", text)
     ours = Path(remotedev.__file__).with_name("native").joinpath("csrc/hooks.h").read_text()

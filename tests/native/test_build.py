@@ -13,7 +13,7 @@ from remotedev import RemoteError
 from remotedev.native import build, choice, fallback
 from remotedev.native.compiled import CompiledCore
 from remotedev.protocol.internals import torch_version
-from remotedev.protocol.toolchain import NotBuilt, compile_flags
+from remotedev.protocol.toolchain import NotBuilt, include_folder
 
 from ..support import run_script, running
 
@@ -151,8 +151,7 @@ def test_the_fallback_writes_no_machine_code_where_it_was_not_tested(pretence, w
 
 
 def test_the_device_guard_has_the_methods_that_the_fallback_replaces():
-    flags = compile_flags()
-    header = Path(flags[flags.index("-isystem") + 1], "c10/core/impl/DeviceGuardImplInterface.h")
+    header = include_folder() / "c10/core/impl/DeviceGuardImplInterface.h"
     methods = re.findall(r"\n  virtual (\w+) (\w+)\(", header.read_text())[
         : fallback.REPLACED_METHODS
     ]
