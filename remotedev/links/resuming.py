@@ -1,5 +1,6 @@
 """A link that redials when its connection drops, and goes on from the very byte."""
 
+import contextlib
 import secrets
 import threading
 import time
@@ -15,6 +16,7 @@ from .base import Link
 
 _TICK_SECONDS = 0.2
 _SLACK_SECONDS = 5.0
+_END_SECONDS = 0.4
 _LONGEST_PAUSE = 5.0
 _SEGMENT_BYTES = 1 << 18
 # Sites ban an address after about five. It takes two to try with and without a shared connection.
@@ -142,11 +144,16 @@ class ResumingLink(Link):
         self._link.start_beats(self.daemon["beat"], self.daemon["silence"] / 6)
 
     def exit_status(self) -> int | None:
-        with self._lock:
-            if self._noise is None:
-                self._stream.beat()  # The daemon ends once it knows that we have it all.
-                self._pump()
-        return None if self.is_down else self._link.exit_status()
+        deadline = time.monotonic() + _END_SECONDS
+        # The daemon ends once it knows that we have its last byte.
+        with self._lock, contextlib.suppress(EOFError, OSError):
+            while self._noise is None and time.monotonic() < deadline:
+                if self._arrived or self.is_down or self._stream.has_ended:
+                    break
+                if self._link.wait_readable(_TICK_SECONDS):
+                    self._receive()
+        status = None if self.is_down else self._link.exit_status()
+        return self._stream.status if self._stream.has_ended else status
 
     def close(self, patience: float) -> None:
         self._is_closed = True

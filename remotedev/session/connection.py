@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import threading
 import time
 import weakref
@@ -156,6 +157,9 @@ class Connection:
         cut = (
             " in the middle of a frame, which is truncated" if self.channel.reader.mid_frame else ""
         )
+        # A worker that dies in a write leaves its supervisor no other way to tell.
+        if status and status - 128 in signal.valid_signals():
+            return f"its link closed{cut}: {reports.exit_reason(128 - status)}"
         launcher = "" if status is None else f" (the launcher's exit status was {status})"
         return f"its link closed{cut}{launcher}"
 

@@ -2,7 +2,8 @@
 
     segment = mark, payload size, how many bytes this end has ever received, payload
 
-Each connection starts with an empty segment from both ends, which says where to go on from.
+Each connection starts with an empty segment from both ends, which says where to go on from. The
+far side's last byte is its exit status, in a segment with a mark of its own.
 """
 
 import struct
@@ -35,12 +36,16 @@ class Strainer:
         return data
 
 
+class _Status(bytes):
+    """A stream's last byte."""
+
+
 class Stream:
     """One end. It does no I/O: write `outgoing()` and tell `wrote`, and `feed` it what arrives."""
 
     def __init__(self) -> None:
         self.unconfirmed_bytes = 0
-        self.has_ended = False  # Whether the other end has sent its last byte.
+        self.status: int | None = None  # What the other end finished with.
         self._unconfirmed: deque[Buffer] = deque()
         self._confirmed = self._received = 0
         self._is_finished = False
@@ -51,12 +56,16 @@ class Stream:
         self._unsent: deque[Buffer] | None = None  # Unknown until the other end has spoken.
         self._header = b""
         self._payload_left = 0
-        self._end_is_sent = False
+        self._is_last = False
         self._writing: list[Buffer] = [self._segment(_DATA, 0)]
 
     def _segment(self, mark: bytes, size: int) -> bytes:
         self._told = self._received
         return _HEADER.pack(mark, size, self._received)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status is not None
 
     @property
     def is_backlogged(self) -> bool:
@@ -69,8 +78,10 @@ class Stream:
         if self._unsent is not None:
             self._unsent.append(data)
 
-    def finish(self) -> None:
-        self._is_finished = True
+    def finish(self, status: int) -> None:
+        if not self._is_finished:
+            self._is_finished = True
+            self.send(_Status([status]))
 
     def beat(self) -> None:
         """Have something to write, even if there is nothing to say."""
@@ -81,9 +92,8 @@ class Stream:
             return self._writing
         if self._unsent:
             data = self._unsent.popleft()
-            self._writing = [self._segment(_DATA, len(data)), data]
-        elif self._is_finished and not self._end_is_sent:
-            self._writing, self._end_is_sent = [self._segment(_END, 0)], True
+            mark = _END if isinstance(data, _Status) else _DATA
+            self._writing = [self._segment(mark, len(data)), data]
         elif self._received - self._told >= (1 if self.has_ended else _CONFIRM_EVERY):
             self.beat()
         return self._writing
@@ -99,7 +109,10 @@ class Stream:
                 payload, data = data[: self._payload_left], data[self._payload_left :]
                 self._payload_left -= len(payload)
                 self._received += len(payload)
-                payloads.append(payload)
+                if self._is_last:
+                    self.status = payload[0]
+                else:
+                    payloads.append(payload)
             else:
                 wanted = _HEADER.size - len(self._header)
                 self._header, data = self._header + data[:wanted], data[wanted:]
@@ -113,7 +126,7 @@ class Stream:
         news = confirmed - self._confirmed
         if mark not in (_DATA, _END) or not 0 <= news <= self.unconfirmed_bytes:
             raise BadFrame(f"a segment is garbled: it starts with {header!r}")
-        self.has_ended |= mark == _END
+        self._is_last = mark == _END
         self._confirmed = confirmed
         self.unconfirmed_bytes -= news
         while news:

@@ -185,10 +185,29 @@ def test_beats_are_strained_out_wherever_they_fall():
             assert strainer.strain(sent[:cut]) + strainer.strain(sent[cut:]) == data
 
 
+def stay_in_the_next_write():
+    """Its supervisor then has no turn to report its death."""
+    write = os.writev
+    os.writev = lambda *arguments: (write(*arguments), time.sleep(60))
+
+
 @pytest.mark.slow
-def test_a_worker_that_died_during_the_drop_says_how(sshd, relay):
+@pytest.mark.parametrize("options", [{}, {"reconnect": 0}])
+def test_a_worker_that_died_in_a_write_says_how(sshd, relay, options):
+    with behind(sshd, relay, **options) as dev:
+        pid = dev.run(os.getpid)
+        dev.run(stay_in_the_next_write)
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(WorkerLost, match="SIGKILL"):
+            dev.synchronize()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("last_call", [os.getpid, stay_in_the_next_write])
+def test_a_worker_that_died_during_the_drop_says_how(sshd, relay, last_call):
     with behind(sshd, relay) as dev:
         path, pid = socket_of(dev), dev.run(os.getpid)
+        dev.run(last_call)
         relay.refuses = True
         relay.reset()
         os.kill(pid, signal.SIGKILL)

@@ -45,14 +45,15 @@ def become_daemon(options: dict[str, Any], named: sockets.Listener | None) -> No
     for descriptor in source, sink, error_sink, *([control, from_worker, errors] * (pid == 0)):
         os.close(descriptor)
     if pid:
-        _Daemon(options, named, (control, from_worker, errors)).serve(pid)
+        _Daemon(options, named, pid, (control, from_worker, errors)).serve()
 
 
 class _Daemon:
     def __init__(
-        self, options: dict[str, Any], named: sockets.Listener | None, worker: Any
+        self, options: dict[str, Any], named: sockets.Listener | None, pid: int, worker: Any
     ) -> None:
-        self._options, self._named = options, named
+        self._options, self._named, self._supervisor = options, named, pid
+        self._exit_status: int | None = None
         self._control = socket.socket(fileno=worker[0])
         self._from_worker, self._worker_errors = worker[1:]
         self._open = set(worker)  # Those of the three that have not ended.
@@ -68,7 +69,7 @@ class _Daemon:
         self._ends_at = float("inf")
         self._was_stopped = False
 
-    def serve(self, pid: int) -> NoReturn:
+    def serve(self) -> NoReturn:
         for ignored in (signal.SIGINT, signal.SIGHUP):
             signal.signal(ignored, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -87,7 +88,7 @@ class _Daemon:
             for listener in filter(None, (self._named, self._rejoining)):
                 listener.remove()
             self._release_worker()
-            os._exit(self._exit_status(pid))
+            os._exit(self._reap())
 
     def _release_worker(self) -> None:
         """The supervisor then ends it."""
@@ -96,13 +97,16 @@ class _Daemon:
         self._open.discard(self._control.fileno())
         self._control.close()
 
-    def _exit_status(self, pid: int) -> int:
-        """Until the worker has ended, what it writes must not block it."""
-        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            for descriptor in select.select(list(self._open), [], [], 0.02)[0]:
+    def _reap(self) -> int:
+        """The exit status. Until the worker has ended, what it writes must not block it."""
+        while self._exit_status is None:
+            if (ended := os.waitpid(self._supervisor, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(ended[1])
+                self._exit_status = code if code >= 0 else 128 - code
+            for descriptor in select.select(list(self._open), [], [], 0 if ended[0] else 0.02)[0]:
                 data = self._take(descriptor)
                 self._note(data if descriptor == self._worker_errors else b"")
-        return os.waitstatus_to_exitcode(ended[1]) % 256
+        return self._exit_status
 
     @property
     def _is_dead(self) -> bool:
@@ -138,7 +142,7 @@ class _Daemon:
         if client:
             client.send(data)
             if self._is_dead:
-                client.stream.finish()
+                client.stream.finish(self._reap())
             client.listen(ready)
         if called := [each for each in listeners if each.fileno() in ready]:
             self._accept(called[0])
