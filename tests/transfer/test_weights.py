@@ -46,6 +46,7 @@ def be_patient(seconds=600):
     """On the worker, so that no result depends on this machine's load."""
     (hub,) = (m for name, m in sys.modules.items() if name.endswith(".worker.transfer.hub"))
     hub._FIND_SECONDS = hub._CHUNK_SECONDS = hub._SILENT_SECONDS = seconds
+    sys.modules[hub.RangeReader.__module__]._IDLE_SECONDS = seconds
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +65,8 @@ def fresh_model(rows=1200):
     return nn.Sequential(nn.Embedding(rows, 500), nn.Linear(500, 300)).requires_grad_(False)
 
 
-def published(hub, repo, name="unet/my model.safetensors"):
-    model, path = fresh_model(), mock_hub.snapshot(hub.cache, repo) / name
+def published(hub, repo, name="unet/my model.safetensors", rows=1200):
+    model, path = fresh_model(rows), mock_hub.snapshot(hub.cache, repo) / name
     path.parent.mkdir(exist_ok=True)
     (save_file if path.suffix == ".safetensors" else torch.save)(model.state_dict(), path)
     return model
@@ -101,6 +102,12 @@ def test_the_worker_fetches_hub_weights_without_credentials(far, hub, name, dtyp
     hub.requests.clear()
     assert moved(far, model, dtype) < 0.02
     assert not hub.requests
+
+
+def test_chunks_share_connections(far, hub):
+    hub.connections.clear()
+    assert moved(far, published(hub, "org/long", rows=40_000)) < 0.02
+    assert len(hub.connections) <= 16
 
 
 def test_only_the_edited_part_is_uploaded(far, hub):

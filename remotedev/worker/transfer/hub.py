@@ -13,12 +13,12 @@ from concurrent import futures
 from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.parse import quote
-from urllib.request import Request, urlopen
 
 from ...protocol import hub
 from ...protocol.tensors import DTYPES
 from ...wire.frames import Buffer
 from ...wire.messages import FetchChunk, FindHubFile
+from .byte_ranges import RangeReader
 
 _CONNECTIONS = 16
 _TRIES = 3
@@ -26,17 +26,7 @@ _SILENT_SECONDS = 4.0  # After which a connection is given up, and another is tr
 _FIND_SECONDS, _CHUNK_SECONDS = 5.0, 10.0  # The longest that the worker's commands wait.
 _FIRST_REST_SECONDS = 60.0
 _FAULTS = OSError, HTTPException, ValueError
-
-
-def _download(url: str, offset: int, nbytes: int) -> tuple[bytearray, str]:
-    """The bytes, and the address that redirects led to."""
-    headers = {"Range": f"bytes={offset}-{offset + nbytes - 1}", "User-Agent": "remotedev"}
-    with urlopen(Request(url, headers=headers), timeout=_SILENT_SECONDS) as response:
-        if response.status != 206:
-            raise HTTPError(url, response.status, "it serves no ranges", response.headers, None)
-        if len(data := response.read(nbytes)) != nbytes:
-            raise ConnectionError("the response was cut short")
-        return bytearray(data), response.url
+_reader = RangeReader()
 
 
 def _verified(chunk: FetchChunk, stored: Buffer) -> Buffer | None:
@@ -61,7 +51,7 @@ class _File:
     def download(self, offset: int, nbytes: int) -> bytearray:
         # The hub limits the rate of its redirects, so we keep the address until it stops working.
         try:
-            data, self._redirected = _download(self._redirected, offset, nbytes)
+            data, self._redirected = _reader.read(self._redirected, offset, nbytes, _SILENT_SECONDS)
         except Exception:
             self._redirected = self.url
             raise
