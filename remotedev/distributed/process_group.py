@@ -22,6 +22,7 @@ from ..native.base import TYPE
 from ..native.choice import is_compiled
 from ..protocol.tensors import has_parts
 from ..protocol.trees import tensors_in
+from ..runtime.device_module import devices
 from ..tensors import targets
 from ..tensors.targets import Target
 from . import forming, sparse
@@ -418,6 +419,17 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
 for _kind in RemoteGroup, _Receiving, Queued:
     for _method in filter(inspect.isfunction, vars(_kind).values()):
         internals.hide_from_dynamo(_method)
+
+
+def _queue_receives(target: Target | None) -> None:
+    """A program that was written for NCCL may take `synchronize()` for the wait of an `irecv`."""
+    for group in list(_groups) if TYPE.is_cuda else ():
+        for each in [] if group.is_gloo or group._has_left else group.posted[:]:
+            if target is None or each.tensor.device == target.local:
+                each.wait()
+
+
+devices.deferred_work.append(_queue_receives)
 
 
 @atexit.register

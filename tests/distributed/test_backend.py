@@ -138,6 +138,10 @@ NCCL_SCRIPT = """
     wrapped = torch.nn.parallel.DistributedDataParallel(model, device_ids=[rank])
     wrapped(torch.full((1, 2), rank * 4.0)).sum().backward()
     assert model.weight.grad.tolist() == [[2, 2]] and dist.get_backend() == "nccl"
+    message = torch.full((1,), rank * 7.0).cuda()
+    work = dist.isend(message, 0) if rank else dist.irecv(message, 1)
+    torch.cuda.synchronize()
+    assert message.item() == 7 and work.wait()
     print("done", flush=True)
 """
 

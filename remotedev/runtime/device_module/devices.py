@@ -1,5 +1,6 @@
 """Which devices there are, and what they are like."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,9 @@ __all__ = """can_device_access_peer clock_rate current_device device device_coun
     get_amp_supported_dtype get_arch_list get_device_capability get_device_name
     get_device_properties has_half init is_available is_bf16_supported is_initialized
     is_tf32_supported power_draw set_device synchronize temperature utilization""".split()
+
+# Each queues what a device, or with None every device, has been asked for but not sent.
+deferred_work: list[Callable[[targets.Target | None], None]] = []
 
 has_half = True
 clock_rate = asking("clock_rate")
@@ -86,6 +90,8 @@ class device_of(device):
 
 def synchronize(device: Any = None) -> None:
     """Wait for one device's worker or, with no argument, for every worker."""
+    for queue in deferred_work:
+        queue(None if device is None else targets.resolve(device))
     if device is not None:
         return targets.resolve(device).session.synchronize()
     due = (t.session for t in targets.known() if t.is_open or t.session.loss_is_news)
