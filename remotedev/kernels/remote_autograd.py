@@ -47,6 +47,20 @@ def offloads_saved_tensors() -> bool:
     return bool(hooks) and getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
 
 
+def _place(x: Tensor) -> tuple[Any, ...]:
+    if x.is_cpu or has_parts(x):
+        return ()
+    return x.data_ptr(), x.stride(), x.shape, x.dtype, x.device
+
+
+def _new_data(saved: list[Tensor], earlier: list[Any]) -> list[Tensor | None]:
+    """For each, the `.data` that it has been given since, if that fits. Empty if none has any."""
+    if not earlier or (places := list(map(_place, saved))) == earlier:
+        return []
+    each = zip(saved, earlier, places, strict=True)
+    return [x.detach() if old != new and old[2:] == new[2:] else None for x, old, new in each]
+
+
 class RemoteAutogradNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, remote_graph: RemoteGraph, *given: Tensor) -> tuple[Tensor | None, ...]:
@@ -55,6 +69,8 @@ class RemoteAutogradNode(torch.autograd.Function):
         saved = remote_graph.inputs if remote_graph.saved is None else remote_graph.saved
         ctx.save_for_backward(remote_graph.token, *saved)
         ctx.compiled = remote_graph.saved is not None and list(map(meta_of, remote_graph.inputs))
+        # A hook packs the data that a tensor has now.
+        ctx.places = [] if internals.saved_tensor_hooks(False) else list(map(_place, saved))
         ctx.token = remote_graph.token if offloads_saved_tensors() else None
         # Torch does not check what a hook has packed, and the worker leaves the check to us.
         is_offloaded = ctx.token is not None
@@ -79,18 +95,18 @@ class RemoteAutogradNode(torch.autograd.Function):
         if ctx.token is not None:
             token, ctx.token = ctx.token, ctx.token if keep else None
         given = [None if gradient is None else gradient.detach() for gradient in gradients]
+        data = _new_data(inputs, ctx.places)
         if ctx.compiled:
-            found = _backward(
-                token, given, keep, tuple(map(packed, ctx.compiled)), None, "compiled"
-            )
+            layouts = tuple(map(packed, ctx.compiled))
+            found = _backward(token, given, keep, layouts, None, "compiled", *data)
             if torch.is_grad_enabled():
                 cut_off(found, "torch.compile does not currently support double backward")
         elif torch.is_grad_enabled():
             tracked = {i: g for i, g in enumerate(gradients) if g is not None and g.requires_grad}
-            *found, token = _ask_backward(token, given, True, (), tuple(tracked), None)
+            *found, token = _ask_backward(token, given, True, (), tuple(tracked), None, *data)
             found = attach(RemoteGraph(token, [*inputs, *tracked.values()], found, None))
         elif ctx.masks is None:
-            found = _ask_backward(token, given, keep, (), None, None)
+            found = _ask_backward(token, given, keep, (), None, None, *data)
         else:
             reached = 0
             for mask, gradient in zip(ctx.masks, gradients, strict=True):
@@ -100,7 +116,7 @@ class RemoteAutogradNode(torch.autograd.Function):
                 for index, tensor in enumerate(inputs)
             )
             kernel = _backward_of_op if ctx.op else _backward
-            found = kernel(token, given, keep, expected, None, ctx.op)
+            found = kernel(token, given, keep, expected, None, ctx.op, *data)
         return None, *found, *[None] * ctx.untracked
 
 

@@ -44,6 +44,21 @@ def everything(x, weight, idle, counter):
     return hidden[..., 1:].to(str(x.device)).t().sin(), scale, x.shape[0] * 2
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_backward_sees_data_that_was_assigned_since_forward(dev, splits, is_frozen):
+    def program(device):
+        x, weight = (torch.nn.Parameter(torch.randn(3).to(device)) for _ in range(2))
+        real = weight.requires_grad_(not is_frozen).data
+        weight.data = real.sign()
+        out = compiled(lambda x, weight: x * weight, device)(x, weight)
+        weight.data = real
+        out.sum().backward()
+        return out, x.grad, weight.grad, weight
+
+    assert_agrees(program, dev)
+    assert not splits
+
+
 def test_values_gradients_and_writes_agree_as_shapes_change(dev, splits):
     def program(device):
         weight, idle = (torch.randn(4, 4).to(device).requires_grad_() for _ in range(2))

@@ -1,6 +1,7 @@
 """An edit to a `RemoteModule` takes effect as it would locally, or raises."""
 
 import copy
+import functools
 import types
 
 import pytest
@@ -242,3 +243,30 @@ def test_a_list_that_was_assigned_stays_the_modules_own(dev):
     module.scales = scales
     scales.append(2)
     assert module(torch.ones(1)).item() == 3
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+@pytest.mark.parametrize("way", ["module", "call"])
+def test_backward_sees_data_that_was_assigned_since_forward(dev, way):
+    def program(device):
+        model, x = Scale().to(device), torch.randn(3).to(device).requires_grad_()
+        forward, real = model, model.weight.data
+        if device is dev and way == "module":
+            forward = RemoteModule(model, dev)
+        elif device is dev:
+            forward = functools.partial(dev.run, torch.mul, model.weight)
+        model.weight.data = real.sign()
+        out = forward(x)
+        model.weight.data = real
+        out.sum().backward()
+        return out, x.grad, model.weight.grad, forward(x)
+
+    assert_agrees(program, dev)

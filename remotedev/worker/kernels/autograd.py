@@ -18,14 +18,18 @@ class Graph:
     # Edges, not tensors: an output that the client has dropped should not be kept for its sake.
     edges: list[GradientEdge | None]
     versions: tuple[int, ...]  # Of the leaves, when it was made.
+    saved: list[torch.Tensor]  # The inputs that the client saves for it.
     # A higher-order graph runs through the first one, so only their tokens' deaths may free them.
     is_shared: bool = False
 
 
-def token_for(leaves: list[Any], outputs: Sequence[Any], device: torch.device) -> torch.Tensor:
+def token_for(
+    leaves: list[Any], outputs: Sequence[Any], device: torch.device, saved: list[Any] | None = None
+) -> torch.Tensor:
     token = torch.empty(1, dtype=torch.uint8, device=device)
     edges = [_edge(output) for output in outputs]
-    vars(token.untyped_storage())["graph"] = Graph(leaves, edges, _versions(leaves))
+    graph = Graph(leaves, edges, _versions(leaves), leaves if saved is None else saved)
+    vars(token.untyped_storage())["graph"] = graph
     return token
 
 
@@ -44,6 +48,20 @@ def _as_if_unedited(graph: Graph) -> Iterator[None]:
         yield
     finally:
         internals.set_versions(leaves, present)
+
+
+@contextlib.contextmanager
+def _swapped(graph: Graph, data: Sequence[torch.Tensor | None]) -> Iterator[None]:
+    """Autograd reads a saved input as it is now, so it sees an assignment to its `.data`."""
+    pairs = zip(graph.saved, data, strict=False)
+    swaps = [(tensor, tensor.data, new) for tensor, new in pairs if new is not None]
+    try:
+        for tensor, _, new in swaps:
+            tensor.data = new
+        yield
+    finally:
+        for tensor, old, _ in swaps:
+            tensor.data = old
 
 
 def _edge(output: torch.Tensor | None) -> GradientEdge | None:
@@ -107,6 +125,7 @@ def backward(
     expected: tuple[Any, ...],
     tracked: tuple[int, ...] | None,
     op: str | None,
+    *new_data: torch.Tensor | None,
 ) -> list[Any]:
     """The gradient of each leaf. `expected` is true for those that the client counts on.
 
@@ -114,7 +133,7 @@ def backward(
     recorded too, and its token comes last. `op` names the op that made the graph, if just one did.
     """
     graph: Graph = vars(token.untyped_storage())["graph"]
-    with _as_if_unedited(graph):
+    with _as_if_unedited(graph), _swapped(graph, new_data):
         return _backward(graph, token.device, gradients, keep_graph, expected, tracked, op)
 
 

@@ -129,5 +129,5 @@ class WholeGraph:
                 leaf.register_hook(torch.clone)
             if position not in effects.saved and not self._inputs[position].keeps_address:
                 leaf.data = leaf.new_empty_strided(leaf.shape, [0] * leaf.dim())  # Lets it go.
-        leaves = [inputs[position] for position in effects.leaves]
-        return [*results, autograd.token_for(leaves, outputs, self._device)]
+        leaves, saved = ([inputs[n] for n in each] for each in (effects.leaves, effects.saved))
+        return [*results, autograd.token_for(leaves, outputs, self._device, saved)]
