@@ -148,9 +148,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
-    options = _parser().parse_args(given)
+    parser = _parser()
+    options = parser.parse_args(given)
     target = getattr(options, "target", [])
-    if len(target) == 1 and "--" in given and given[given.index("--") + 1 :][:1] == target:
+    launcher = given[given.index("--") + 1 :] if "--" in given else []
+    if options.command in ("logs", "stop") and launcher and launcher[0] != target[0]:
+        if not launcher[0].startswith("-"):  # Or else the name would be taken for a host.
+            parser.error(f"the name goes last: remotedev {options.command} -- LAUNCHER... NAME")
+    if len(target) == 1 and launcher[:1] == target:
         target.insert(0, "env")  # It is a launcher, and one word alone would be taken for a host.
     try:
         if options.command == "run":

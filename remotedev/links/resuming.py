@@ -224,8 +224,8 @@ class ResumingLink(Link):
         except _Gone:
             self.failure = (
                 "its link dropped, and it was gone when we got back. It may have ended after "
-                f"reconnect={self._seconds:g} s, another client may have attached, or the "
-                "host name may lead to another machine"
+                f"reconnect={self._seconds:g} s or by `remotedev stop`, another client may have "
+                "attached, or the host name may lead to another machine"
             )
         finally:
             self._news.ring()

@@ -74,6 +74,7 @@ class Connection:
         self._nudge = Doorbell()
         self._leader: int | None = None
         self.cause_of_end = ""
+        self._has_exited = False
         self._ending = threading.Lock()
         self._closer = threading.Thread(target=link.close, args=(0.5,), daemon=True)
         self._reader_thread = threading.Thread(
@@ -159,6 +160,7 @@ class Connection:
         )
         # A worker that dies in a write leaves its supervisor no other way to tell.
         if status and status - 128 in signal.valid_signals():
+            self._has_exited = True
             return f"its link closed{cut}: {reports.exit_reason(128 - status)}"
         launcher = "" if status is None else f" (the launcher's exit status was {status})"
         return f"its link closed{cut}{launcher}"
@@ -202,6 +204,7 @@ class Connection:
             case messages.Fatal(reason):
                 self.cause_of_end = self.cause_of_end or reason
             case messages.Exited(code):
+                self._has_exited = True
                 self.channel.link.exit_status()  # Lets its last output arrive.
                 self.cause_of_end = self.cause_of_end or reports.exit_reason(code)
 
@@ -239,7 +242,7 @@ class Connection:
     def lose(self, reason: str) -> None:
         output = f"\nIts last output:\n{self.output.rstrip()}" if self.output.strip() else ""
         outlook = "Its tensors are gone. Connect again for a fresh worker."
-        if self.channel.link.daemon.get("keep"):
+        if self.channel.link.daemon.get("keep") and not self._has_exited:
             outlook = "Connect again. If it is still running, it has its jobs and dev.kept."
         message = f"worker {self.name!r} was lost: {reason}. {outlook}{output}"
         self.loss_is_news |= not self.ended

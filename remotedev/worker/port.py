@@ -137,6 +137,8 @@ class Port:
         self._send(_REPLY, meta, blob)
 
     def reply_error(self, ticket: int, error: ErrorReport) -> None:
+        if self._has_ended and error["classes"][0][1] == "KeyboardInterrupt":
+            return  # It is our own, from `remotedev stop`. The client is about to learn of that.
         self._send(Kind.REPLY, to_json(Reply(ticket, error, None)))
 
     def give_up(self, reason: str) -> LinkEnded:

@@ -24,7 +24,16 @@ from remotedev.worker.host import machine
 
 from .. import servers
 from ..links.test_resuming import options_for, socket_of
-from ..support import ROOT, assert_same, bad_lookup, eventually, has_ended, running, tied_net
+from ..support import (
+    ROOT,
+    assert_same,
+    bad_lookup,
+    eventually,
+    has_ended,
+    run_command,
+    running,
+    tied_net,
+)
 
 pytestmark = pytest.mark.slow
 NVIDIA_SMI = """#!/bin/sh
@@ -269,6 +278,30 @@ def test_the_log_of_a_crash_stays_and_a_fresh_worker_ends_when_idle(box, capsys)
     eventually(lambda: has_ended(pid) and not path.parent.exists(), 120)
     assert box.command("stop", "lab") == 1
     assert "is named 'lab'. Known: none" in capsys.readouterr().err
+
+
+def test_a_call_that_stop_ends_raises_worker_lost(box):
+    def wait_for_ever(path):
+        path.touch()
+        time.sleep(600)
+
+    def stop():
+        eventually(started.exists, 120)
+        run_command([*box.command_line("stop"), "lab"], env=box.sshd.environment)
+
+    started = box.home / "started"
+    with box.client(keep=60) as dev, futures.ThreadPoolExecutor() as pool:
+        stopping = pool.submit(stop)
+        with pytest.raises(WorkerLost, match=r"(?s)tensors are gone.*ended by `remotedev stop`"):
+            dev.run(wait_for_ever, started)
+    stopping.result()
+
+
+def test_a_name_before_a_launcher_is_not_taken_for_a_host(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit):
+        cli.main(["stop", "lab", "--", "env"])
+    assert "the name goes last" in capsys.readouterr().err
 
 
 def test_the_tutorials_model_survives_a_restart_of_the_kernel(box, capsys):
