@@ -15,6 +15,7 @@ from .proxies.data.loaders import RemoteLoader
 from .proxies.iterating import RemoteIterable
 from .proxies.kept import Kept
 from .proxies.modules import PROXIES
+from .runtime.device_module import devices
 from .tensors import targets
 from .tensors.targets import TYPE
 
@@ -44,7 +45,7 @@ class RemoteDevice(str):
 
     def synchronize(self) -> None:
         """Wait for all work issued so far, and raise any error that it caused."""
-        targets.resolve(self.index).session.synchronize()
+        devices.synchronize(self.index)
 
     def stats(self) -> dict[str, int]:
         """Counters of the worker's link: ops, messages, round_trips, bytes_sent, bytes_received."""

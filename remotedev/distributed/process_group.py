@@ -24,6 +24,7 @@ from ..protocol.tensors import has_parts
 from ..protocol.trees import tensors_in
 from ..runtime.device_module import devices
 from ..tensors import targets
+from ..tensors.storage import session_of
 from ..tensors.targets import Target
 from . import forming, sparse
 from .rank import Rank
@@ -88,7 +89,9 @@ class _Receiving(dist.Work):
 
     def __init__(self, group: "RemoteGroup", tensor: Tensor, peer: int, tag: int) -> None:
         super().__init__()
-        self._group, self.tensor = group, tensor
+        self._group, self.tensor = group, tensor.detach()  # Its memory of now is to be filled.
+        session = session_of(tensor)
+        self._posted_at = session.position() if session else None
         self.lane: dict[str, Any] = {"peer": peer, "tag": tag}
 
     def wait(self, timeout: Any = None) -> bool:
@@ -96,7 +99,7 @@ class _Receiving(dist.Work):
         while self in posted:
             posted.remove(first := next(each for each in posted if each.lane == self.lane))
             self._group.received[first.lane["peer"], first.lane["tag"]] += 1
-            self._group.run("recv", None, first.tensor, **first.lane)
+            self._group.run("recv", None, first.tensor, posted_at=first._posted_at, **first.lane)
         return True
 
     is_completed = wait
@@ -364,8 +367,16 @@ class RemoteGroup(_ProcessGroup):  # type: ignore[misc]
             if self.received[peer, tag] < self._rendezvous.sends_from(peer, tag):
                 each.wait()
 
+    def queue_receives(self, target: Target | None) -> None:
+        """With NCCL, `synchronize()` and the group's end wait for an `irecv` too."""
+        if TYPE.is_cuda and not (self.is_gloo or self._has_left):
+            for each in self.posted[:]:
+                if target is None or each.tensor.device == target.local:
+                    each.wait()
+
     def shutdown(self) -> None:
         """The other ranks may still need this one's queued work."""
+        self.queue_receives(None)
         has_left, self._has_left = self._has_left, True
         member, self._member = self._member, None
         if not (has_left or member or self.is_gloo):
@@ -422,11 +433,8 @@ for _kind in RemoteGroup, _Receiving, Queued:
 
 
 def _queue_receives(target: Target | None) -> None:
-    """A program that was written for NCCL may take `synchronize()` for the wait of an `irecv`."""
-    for group in list(_groups) if TYPE.is_cuda else ():
-        for each in [] if group.is_gloo or group._has_left else group.posted[:]:
-            if target is None or each.tensor.device == target.local:
-                each.wait()
+    for group in list(_groups):
+        group.queue_receives(target)
 
 
 devices.deferred_work.append(_queue_receives)
@@ -438,5 +446,6 @@ def _finish_collectives() -> None:
         sys, "last_value"
     ):  # After an uncaught error, the others should hear of it soon.
         for group in list(_groups):
+            group.posted.clear()  # Nobody can read them now, and their sends may never come.
             with contextlib.suppress(RuntimeError):
                 group.shutdown()

@@ -29,6 +29,7 @@ class Rank:
         is_fresh: bool = False,
         parts: Sequence[Tensor] = (),
         overlaps: bool = False,
+        posted_at: int | None = None,
         **details: Any,
     ) -> Collective:
         """The tensors are dense, and on this member's device."""
@@ -39,8 +40,17 @@ class Rank:
                 owner_of(tensor).session.check()
             places.append(None if tensor is None else (address_of(tensor), meta_of(tensor)))
         number = next(_numbers) if overlaps else 0
+        source_place, result_place, *rest = places
         return Collective(
-            self.handle, name, places[0], places[1], is_fresh, details, places[2:], number
+            self.handle,
+            name,
+            source_place,
+            result_place,
+            is_fresh,
+            details,
+            rest,
+            number,
+            posted_at,
         )
 
     def run(self, *arguments: Any, **details: Any) -> int:

@@ -266,6 +266,7 @@ class Collective(Command):
     details: dict[str, Any]
     parts: list[tuple[int, Any]] = field(default_factory=list)  # The result is then split into.
     number: int = 0  # If it is not 0, later commands may run beside this one.
+    posted_at: int | None = None  # The position of its `irecv`. Later failures do not stop it.
 
 
 @dataclass

@@ -68,6 +68,12 @@ class Failures:
         window = self.windows.get(self.thread)
         return window.failures[0] if window else None
 
+    def came_after(self, position: int | None, writes: list[int]) -> bool:
+        """Whether this thread has failed since then, and left values in those storages."""
+        window = self.windows.get(self.thread)
+        is_later = window and position is not None and window.position >= position
+        return bool(is_later) and self.failed.keys().isdisjoint(writes)
+
     def record(self, error: ErrorReport) -> Failure:
         """Keep an error for this thread's next wait. One from another worker keeps its id."""
         return self._add(Failure({"id": f"{self._origin}.{next(self._numbers)}", **error}))

@@ -151,6 +151,20 @@ def receives_at_a_barrier(dev, rank, size):
     assert all(work.wait() for work in works)
 
 
+def receives_as_posted(dev, rank, size):
+    """Neither a later error nor later `.data` changes where the message goes."""
+    buffer = torch.zeros(1, device=dev)
+    work, memory = dist.irecv(buffer, (rank - 1) % size), buffer.data
+    buffer.data = torch.full((1,), 7.0, device=dev)
+    dist.send(torch.ones(1, device=dev), (rank + 1) % size)
+    with pytest.raises(IndexError):
+        bad_lookup(dev)
+        work.wait()
+        dev.synchronize()
+    work.wait()
+    assert (memory.item(), buffer.item()) == (1, 7)
+
+
 def overlap(dev, rank, size):
     """Rank 1 starts its part only once rank 0 has done later work."""
     store = dist.distributed_c10d._get_default_store()

@@ -41,7 +41,7 @@ def outputs_of(ranks):
 @pytest.mark.slow
 def test_collectives_training_and_failures(tmp_path):
     names = "collectives", "sparse", "receives_at_a_barrier", "training", "overlap", "on_gloo"
-    names += "failures", "ports", "death"
+    names += "receives_as_posted", "failures", "ports", "death"
     with started(tmp_path, ["a", "b", "c"], *names) as ranks:
         assert outputs_of(ranks) == ["127.0.0.1"] * 3
 
@@ -142,6 +142,10 @@ NCCL_SCRIPT = """
     work = dist.isend(message, 0) if rank else dist.irecv(message, 1)
     torch.cuda.synchronize()
     assert message.item() == 7 and work.wait()
+    pair, message = dist.new_group(), message * rank
+    work = dist.isend(message, 0, pair) if rank else dist.irecv(message, 1, pair)
+    dist.destroy_process_group(pair)
+    assert message.item() == 7
     print("done", flush=True)
 """
 

@@ -33,8 +33,11 @@ class Collectives:
         self._flights.join_for(effects)
         if command.name == "leave":
             self._flights.join_all()
-        failures.blame(effects.reads)
-        if not failures.pending:  # Any error counts: it will undo this rank's optimizer steps.
+        is_owed = failures.came_after(command.posted_at, effects.writes)
+        if not is_owed:
+            failures.blame(effects.reads)
+        # Any error counts: it will undo this rank's optimizer steps.
+        if is_owed or not failures.pending:
             try:
                 tensors = _Tensors(self._store, command, member)
             except Exception as problem:
