@@ -76,8 +76,8 @@ def python_command(code):
     return [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
 
 
-def run_command(command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+def run_command(command, timeout=240, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 

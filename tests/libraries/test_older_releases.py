@@ -22,4 +22,4 @@ def test_older_releases_use_the_device_too():
     assert f"accelerate=={version}\n" in older.RELEASES.read_text()
     files = [f"tests/libraries/test_{name}.py" for name in ("hugging_face", "lightning")]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *files, "-k", CHOSEN]
-    run_command(command, env=environment, cwd=ROOT)
+    run_command(command, timeout=800, env=environment, cwd=ROOT)
