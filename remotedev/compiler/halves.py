@@ -84,6 +84,7 @@ class _Shipped:
         self._written = graphs.written_inputs(self._graph.graph)
         self._static_dims = _static_dims(self._graph.graph)
         self._static_inputs = internals.static_inputs()
+        self._passed_on = _passed_on(self._graph.graph)
         if any(self._graph.children()):
             if device.type != "cuda" or inductor is None or self._static_dims is not None:
                 raise CannotShip(
@@ -110,7 +111,9 @@ class _Shipped:
         inputs = (*inputs, *self._constants)
         outputs = list((self._kernels.get(target) or self._kernel(target))(*inputs))
         for position, output in enumerate(outputs):
-            if type(output) is _View:
+            if position in self._passed_on:  # Backward must see a later assignment to its `.data`.
+                outputs[position] = inputs[self._passed_on[position]]
+            elif type(output) is _View:
                 base = (inputs if output.of_input else outputs)[output.index]
                 start = base.storage_offset() * base.itemsize + output.offset
                 offset = start // output.meta[0].itemsize
@@ -119,6 +122,14 @@ class _Shipped:
                 outputs[position] = base.detach()
                 outputs[position].data = view
         return outputs
+
+
+def _passed_on(graph: fx.Graph) -> dict[int, int]:
+    """For each output that is one of the input tensors itself, the position of that input."""
+    sources = enumerate(graph.find_nodes(op="placeholder"))
+    tensors = {node: n for n, node in sources if isinstance(node.meta.get("val"), Tensor)}
+    returned: Any = graph.output_node().args[0]
+    return {n: tensors[node] for n, node in enumerate(returned) if node in tensors}
 
 
 def _require_atens_ops(graph: fx.GraphModule) -> None:

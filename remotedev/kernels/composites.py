@@ -46,7 +46,7 @@ DEVICE_SPECIFIC: dict[str, Callable[..., bool]] = {
 
 def _predict_composite(args: Sequence[Any], _: Any) -> Any:
     """For calls that this does not cover, the worker is asked once for each shape."""
-    name, needs_grad, _, x, *rest = args
+    name, (needs_grad, _), _, x, *rest = args
     token = [shape_rules.blank((1,), torch.uint8)] * bool(needs_grad)
     if name in _PICKING_ONE and x.numel():
         return [shape_rules.blank((), x.dtype), *token]
@@ -118,20 +118,23 @@ def run_composite(name: str, /, *args: Any, **kwargs: Any) -> Any:
         for position, item in enumerate(flat)
         if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled()
     }
+    others = (n for n in range(len(flat)) if tracked and n not in tracked)
+    frozen = {n: flat[n] for n in others if type(flat[n]) is torch.nn.Parameter}
     enabled = torch.is_autocast_enabled(targets.TYPE.name)
     autocast = torch.get_autocast_dtype(targets.TYPE.name) if enabled else None
     kernel = _forward_with_statistics if name == "batch_norm" and args[5] else _forward
     if "::" in name:  # Nothing says what the shapes of another library's results depend on.
         kernel = _forward_of_library
     outputs = internals.with_grad_mode(
-        False, kernel, name, tuple(tracked), autocast, *args, **kwargs
+        False, kernel, name, (tuple(tracked), tuple(frozen)), autocast, *args, **kwargs
     )
     if tracked:
         *outputs, token = outputs
         masks = [(1 << len(tracked)) - 1] * len(outputs)
-        outputs = remote_autograd.attach(
-            remote_autograd.RemoteGraph(token, list(tracked.values()), outputs, masks, op=name)
+        graph = remote_autograd.RemoteGraph(
+            token, [*tracked.values()], outputs, masks, op=name, frozen=[*frozen.values()]
         )
+        outputs = remote_autograd.attach(graph)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

@@ -40,6 +40,7 @@ class RemoteGraph:
     rewritten: Sequence[Tensor] = ()  # Outputs that are arguments, changed in place.
     op: str | None = None  # The op that made it, if it is just one.
     saved: list[Tensor] | None = None  # What its backward pass reads, if it was compiled.
+    frozen: Sequence[Tensor] = ()  # Parameters that it may read, though they get no gradient.
 
 
 def offloads_saved_tensors() -> bool:
@@ -70,7 +71,9 @@ class RemoteAutogradNode(torch.autograd.Function):
         ctx.save_for_backward(remote_graph.token, *saved)
         ctx.compiled = remote_graph.saved is not None and list(map(meta_of, remote_graph.inputs))
         # A hook packs the data that a tensor has now.
-        ctx.places = [] if internals.saved_tensor_hooks(False) else list(map(_place, saved))
+        ctx.frozen = remote_graph.frozen
+        is_packed = internals.saved_tensor_hooks(False)
+        ctx.places = [] if is_packed else list(map(_place, (*saved, *ctx.frozen)))
         ctx.token = remote_graph.token if offloads_saved_tensors() else None
         # Torch does not check what a hook has packed, and the worker leaves the check to us.
         is_offloaded = ctx.token is not None
@@ -95,7 +98,8 @@ class RemoteAutogradNode(torch.autograd.Function):
         if ctx.token is not None:
             token, ctx.token = ctx.token, ctx.token if keep else None
         given = [None if gradient is None else gradient.detach() for gradient in gradients]
-        data = _new_data(inputs, ctx.places)
+        data = _new_data([*inputs, *ctx.frozen], ctx.places)
+        ctx.frozen = ctx.frozen if keep else ()
         if ctx.compiled:
             layouts = tuple(map(packed, ctx.compiled))
             found = _backward(token, given, keep, layouts, None, "compiled", *data)

@@ -184,6 +184,7 @@ class CallReply(Reply):
             self._remote_graph = remote_autograd.RemoteGraph(
                 token=self.tensor(graph["token"]),
                 inputs=[self.inputs[index] for index in graph["inputs"]],
+                frozen=[self.inputs[index] for index in graph["frozen"]],
                 outputs=outputs,
                 masks=[int(mask, 16) for mask in graph["masks"]] if graph["masks"] else None,
                 rewritten=[self.inputs[i] for tag, i in graph["outputs"] if tag == "input"],

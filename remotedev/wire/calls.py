@@ -13,6 +13,7 @@ Result = Literal["value", "proxy", "mirror", "job"]
 class KeptGraph(TypedDict):
     token: int
     inputs: list[int]
+    frozen: list[int]  # The parameters among the other inputs.
     outputs: list[Any]
     masks: list[str] | None
 

@@ -35,7 +35,8 @@ def test_trains_to_the_local_losses_and_weights(linked):
 def test_the_worker_compiles_with_inductor(dev, options):
     model = tied_net().to(dev)
     result = train(model, dev, forward=torch.compile(model, **options))
-    assert_same(result, train(tied_net(), "cpu"), rtol=1e-3, atol=1e-3)
+    local = tied_net()  # Compiled too, since Inductor's dropout draws numbers of its own.
+    assert_same(result, train(local, "cpu", forward=torch.compile(local)), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("make", [models.conv_net, models.transformer])

@@ -44,19 +44,42 @@ def everything(x, weight, idle, counter):
     return hidden[..., 1:].to(str(x.device)).t().sin(), scale, x.shape[0] * 2
 
 
+def test_a_batch_norm_in_training_is_compiled_whole_and_once(dev, splits):
+    def compilations():
+        return sum(torch._dynamo.utils.counters["stats"].values())
+
+    counts = []
+
+    def program(device):
+        norm, x = torch.nn.BatchNorm1d(4).to(device), torch.randn(3, 4).to(device)
+        function = compiled(norm, device)
+        for _ in range(3):
+            function(x).sin().sum().backward()
+            counts.append(device is dev and dev.run(compilations))
+        return norm.weight.grad, list(norm.buffers())
+
+    assert_agrees(program, dev)
+    assert not splits
+    assert counts[-3] == counts[-1]
+
+
+@pytest.mark.parametrize("is_split", [False, True])
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_backward_sees_data_that_was_assigned_since_forward(dev, splits, is_frozen):
+def test_backward_sees_data_that_was_assigned_since_forward(dev, splits, is_frozen, is_split):
     def program(device):
         x, weight = (torch.nn.Parameter(torch.randn(3).to(device)) for _ in range(2))
         real = weight.requires_grad_(not is_frozen).data
         weight.data = real.sign()
-        out = compiled(lambda x, weight: x * weight, device)(x, weight)
+        function = compiled(lambda x, weight: x * weight, device)
+        if is_split and device is dev:
+            function = torch.compile(lambda x, weight: x * weight, backend="remote")
+        out = function(x, weight)
         weight.data = real
         out.sum().backward()
         return out, x.grad, weight.grad, weight
 
     assert_agrees(program, dev)
-    assert not splits
+    assert bool(splits) == is_split
 
 
 def test_values_gradients_and_writes_agree_as_shapes_change(dev, splits):

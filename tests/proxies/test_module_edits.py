@@ -254,19 +254,25 @@ class Scale(nn.Module):
         return x * self.weight
 
 
-@pytest.mark.parametrize("way", ["module", "call"])
-def test_backward_sees_data_that_was_assigned_since_forward(dev, way):
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("is_swapped_back", [False, True])
+@pytest.mark.parametrize("way", ["module", "call", "op"])
+def test_backward_sees_data_that_was_assigned_since_forward(dev, way, is_swapped_back, is_frozen):
     def program(device):
-        model, x = Scale().to(device), torch.randn(3).to(device).requires_grad_()
-        forward, real = model, model.weight.data
+        model = (nn.LSTM(3, 3) if way == "op" else Scale()).to(device).requires_grad_(not is_frozen)
+        forward, x = model, torch.randn(2, 3).to(device).requires_grad_()
+        weight = next(model.parameters())
         if device is dev and way == "module":
             forward = RemoteModule(model, dev)
-        elif device is dev:
-            forward = functools.partial(dev.run, torch.mul, model.weight)
-        model.weight.data = real.sign()
-        out = forward(x)
-        model.weight.data = real
+        elif device is dev and way == "call":
+            forward = functools.partial(dev.run, torch.mul, weight)
+        out, real = forward(x)[0], weight.data
+        weight.data = real.sign()
+        with torch.no_grad():
+            teacher = forward(x)[0]
+        if is_swapped_back:
+            weight.data = real
         out.sum().backward()
-        return out, x.grad, model.weight.grad, forward(x)
+        return out, teacher, x.grad, weight.grad, forward(x)[0]
 
     assert_agrees(program, dev)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ class Graph:
     # Edges, not tensors: an output that the client has dropped should not be kept for its sake.
     edges: list[GradientEdge | None]
     versions: tuple[int, ...]  # Of the leaves, when it was made.
-    saved: list[torch.Tensor]  # The inputs that the client saves for it.
+    # The inputs whose `.data` the client watches. A later call may move a parameter, so each
+    # comes with the data that it had.
+    watched: list[tuple[torch.Tensor, torch.Tensor | None]]
     # A higher-order graph runs through the first one, so only their tokens' deaths may free them.
     is_shared: bool = False
 
@@ -28,9 +31,13 @@ def token_for(
 ) -> torch.Tensor:
     token = torch.empty(1, dtype=torch.uint8, device=device)
     edges = [_edge(output) for output in outputs]
-    graph = Graph(leaves, edges, _versions(leaves), leaves if saved is None else saved)
-    vars(token.untyped_storage())["graph"] = graph
+    watched = [(x, x.data if _may_move(x) else None) for x in (leaves if saved is None else saved)]
+    vars(token.untyped_storage())["graph"] = Graph(leaves, edges, _versions(leaves), watched)
     return token
+
+
+def _may_move(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter and tensor.layout is torch.strided
 
 
 def _versions(tensors: list[torch.Tensor]) -> tuple[int, ...]:
@@ -53,8 +60,12 @@ def _as_if_unedited(graph: Graph) -> Iterator[None]:
 @contextlib.contextmanager
 def _swapped(graph: Graph, data: Sequence[torch.Tensor | None]) -> Iterator[None]:
     """Autograd reads a saved input as it is now, so it sees an assignment to its `.data`."""
-    pairs = zip(graph.saved, data, strict=False)
-    swaps = [(tensor, tensor.data, new) for tensor, new in pairs if new is not None]
+    swaps = []
+    for (tensor, earlier), new in zip(graph.watched, data or repeat(None), strict=False):
+        if new is None and earlier is not None and not tensor.is_set_to(earlier):
+            new = earlier
+        if new is not None:
+            swaps.append((tensor, tensor.data, new))
     try:
         for tensor, _, new in swaps:
             tensor.data = new
@@ -99,12 +110,17 @@ def reach(leaves: list[torch.Tensor], outputs: list[torch.Tensor]) -> tuple[list
 def forward(
     find: Callable[[str], Callable[..., Any]],
     name: str,
-    needs_grad: tuple[int, ...],
+    positions: tuple[tuple[int, ...], tuple[int, ...]],
     autocast: torch.dtype | None,
     *args: Any,
     **kwargs: Any,
 ) -> list[Any]:
-    """Run a composite op whole. `needs_grad` holds positions among its flattened arguments."""
+    """Run a composite op whole.
+
+    `positions` are among its flattened arguments: of those that need a gradient, and of the other
+    parameters.
+    """
+    needs_grad, frozen = positions
     flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
     for position in needs_grad:
         flat[position] = flat[position].detach().requires_grad_()
@@ -114,7 +130,8 @@ def forward(
         outputs = list(leaves_of(find(name)(*rebuilt, **kwargs)))
     if not needs_grad:
         return outputs
-    token = token_for([flat[position] for position in needs_grad], outputs, outputs[0].device)
+    leaves = [flat[position] for position in needs_grad]
+    token = token_for(leaves, outputs, outputs[0].device, [*leaves, *(flat[n] for n in frozen)])
     return [*(output.detach() for output in outputs), token]
 
 

@@ -73,6 +73,8 @@ class WholeGraph:
             return described.example
         device = "cpu" if described.is_cpu else self._device
         tensor = torch.empty_strided(*described.example, dtype=described.dtype, device=device)
+        if not tensor.dim():  # Dynamo reads a scalar on the CPU, such as a batch norm's count.
+            return tensor.fill_(1)
         tensor.untyped_storage().resize_(0)
         return tensor
 

@@ -421,10 +421,13 @@ def _graph(
     ]
     if not joined:
         return None, cut_off
-    token = autograd.token_for(leaves, [outputs[index][1] for index in joined], device)
+    frozen = [i for i, x in inputs.items() if not x.tracked and isinstance(x.leaf, nn.Parameter)]
+    saved = [*leaves, *(inputs[index].leaf for index in frozen)]
+    token = autograd.token_for(leaves, [outputs[index][1] for index in joined], device, saved)
     graph: KeptGraph = {
         "token": results.add_tensor(token),
         "inputs": tracked,
+        "frozen": frozen,
         "outputs": [outputs[index][0] for index in joined],
         "masks": [hex(masks[index]) for index in joined] if predictable else None,
     }
