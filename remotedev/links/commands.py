@@ -31,8 +31,7 @@ def run(link: Link, line: bytes, timeout: float) -> None:
                     if not is_greeted:
                         noise += data
                         _, greeting, data = bytes(noise).partition(GREETING)
-                        is_greeted = bool(greeting)
-                        errors[:] = b"" if is_greeted else errors  # A login script's.
+                        is_greeted, from_login = bool(greeting), len(errors)
                     print(decoder.decode(data), end="", flush=True)
     finally:
         link.close(10.0 if is_greeted else 0.5)
@@ -41,6 +40,6 @@ def run(link: Link, line: bytes, timeout: float) -> None:
         said = noise.replace(bootstrap.RESTARTED, b"").decode(errors="replace") + said
         cause = diagnosis.cause(said, None) or f"Python did not answer within {timeout:g} s."
         raise ConnectError(f"{link.description}: {cause}\n{diagnosis.shown(said)}".strip())
-    if status:
+    if status:  # All of it, since the reason may have overtaken the greeting.
         raise RemoteError(said.strip() or f"the link closed with status {status}")
-    sys.stderr.write(said)
+    sys.stderr.write(errors[from_login:].decode(errors="replace"))

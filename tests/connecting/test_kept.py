@@ -14,9 +14,10 @@ import torch
 from jupyter_client.manager import start_new_kernel
 
 import remotedev
-from remotedev import ConnectError, RemoteDevice, RemoteModule, WorkerLost, cli
+from remotedev import ConnectError, RemoteDevice, RemoteError, RemoteModule, WorkerLost, cli
 from remotedev.connecting.options import WorkerOptions
-from remotedev.links import bootstrap
+from remotedev.links import bootstrap, commands
+from remotedev.links.process import ProcessLink
 from remotedev.session.handshake import dial
 from remotedev.session.session import Session
 from remotedev.worker.device import choosing
@@ -295,6 +296,14 @@ def test_a_call_that_stop_ends_raises_worker_lost(box):
         with pytest.raises(WorkerLost, match=r"(?s)tensors are gone.*ended by `remotedev stop`"):
             dev.run(wait_for_ever, started)
     stopping.result()
+
+
+def test_a_commands_error_that_overtakes_its_output_is_shown():
+    late = ["sh", "-c", 'out=$("$@"); status=$?; sleep 0.5; echo "$out"; exit $status', "sh"]
+    line = bootstrap.first_line({"command": ["stop", "nobody"]}, None)
+    link = ProcessLink([*late, sys.executable, *bootstrap.PYTHON_ARGUMENTS], "late")
+    with pytest.raises(RemoteError, match="is named 'nobody'"):
+        commands.run(link, line, 120)
 
 
 def test_a_name_before_a_launcher_is_not_taken_for_a_host(capsys, monkeypatch):
