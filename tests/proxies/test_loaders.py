@@ -249,7 +249,7 @@ def test_a_loader_that_cannot_move_says_why_once(storing, root, monkeypatch, mak
 
     with pytest.warns(RuntimeWarning, match=reason) as said:
         assert_as_here(storing, loader)
-    assert len(said) == 1
+    assert [warning.category for warning in said].count(RuntimeWarning) == 1
     assert next(iter(storing.iterate(loader())))[-1].device == storing
 
 

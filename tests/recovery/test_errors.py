@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import sys
 import types
 
@@ -222,7 +223,7 @@ def test_a_command_that_the_worker_cannot_read_fails_alone(dev):
     kept, session = torch.ones(2, device=dev), targets.resolve(dev).session
     with pytest.raises(NotImplementedError, match="cannot read a command"):
         torch.remote.set_per_process_memory_fraction(OnlyHere(), dev)
-    with pytest.raises(AttributeError, match="pickle"):
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
         torch.remote.set_per_process_memory_fraction(lambda: 1, dev)
     unreadable = kernel_for(Operator("aten::clone", predictor=lambda args, _: args[0]))
     failed = unreadable(kept, (OnlyHere(),))

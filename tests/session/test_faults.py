@@ -1,5 +1,6 @@
 """Dying well, and surviving what should be survived. Deadlines here are promises, not speeds."""
 
+import gc
 import os
 import random
 import signal
@@ -192,6 +193,7 @@ def test_ctrl_c_at_any_moment_leaves_the_session_whole(linked):
     actions.append(lambda: linked.run(len, x))
     for action in actions:
         action()
+    gc.collect()  # Python drops an interrupt that lands in a finalizer of another test's garbage.
     chance = random.Random(0)
     for action in actions * 20:
         with pytest.raises(KeyboardInterrupt):
