@@ -1,7 +1,6 @@
 import gc
 import os
 import signal
-import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -101,24 +100,26 @@ def sshd(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def rpc_world():
+def rpc_world(tmp_path_factory):
     """This process, with the peers "peer1" and "peer2"."""
     from torch.distributed import rpc
 
-    environment = rpc_environment() | {"OMP_NUM_THREADS": "1"}
+    environment = rpc_environment() | {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+    log = tmp_path_factory.mktemp("peers") / "log"
     with ExitStack() as stack:
-        peers = []
+        peers, errors = [], stack.enter_context(log.open("a"))
         for rank in (1, 2):
             command = [sys.executable, "-m", "remotedev", "worker", "--name", f"peer{rank}"]
             command += ["--rank", str(rank), "--world-size", "3"]
-            started = running(command, env=environment, stderr=subprocess.DEVNULL)
+            started = running(command, env=environment, stderr=errors)
             peers.append(stack.enter_context(started))
         with mock.patch.dict(os.environ, environment):
             options = rpc.TensorPipeRpcBackendOptions(_transports=["uv"])
             rpc.init_rpc("client", rank=0, world_size=3, rpc_backend_options=options)
         yield
+        assert [peer.poll() for peer in peers] == [None, None], log.read_text()
         rpc.shutdown()
-        assert [peer.wait(60) for peer in peers] == [0, 0]
+        assert [peer.wait(60) for peer in peers] == [0, 0], log.read_text()
 
 
 @pytest.fixture
