@@ -118,8 +118,11 @@ def run_composite(name: str, /, *args: Any, **kwargs: Any) -> Any:
         for position, item in enumerate(flat)
         if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled()
     }
-    others = (n for n in range(len(flat)) if tracked and n not in tracked)
-    frozen = {n: flat[n] for n in others if type(flat[n]) is torch.nn.Parameter}
+    frozen = {
+        position: item
+        for position, item in enumerate(flat if tracked else ())  # Only backward reads them.
+        if type(item) is torch.nn.Parameter and position not in tracked
+    }
     enabled = torch.is_autocast_enabled(targets.TYPE.name)
     autocast = torch.get_autocast_dtype(targets.TYPE.name) if enabled else None
     kernel = _forward_with_statistics if name == "batch_norm" and args[5] else _forward

@@ -70,8 +70,8 @@ class RemoteAutogradNode(torch.autograd.Function):
         saved = remote_graph.inputs if remote_graph.saved is None else remote_graph.saved
         ctx.save_for_backward(remote_graph.token, *saved)
         ctx.compiled = remote_graph.saved is not None and list(map(meta_of, remote_graph.inputs))
-        # A hook packs the data that a tensor has now.
         ctx.frozen = remote_graph.frozen
+        # A hook packs the data that a tensor has now.
         is_packed = internals.saved_tensor_hooks(False)
         ctx.places = [] if is_packed else list(map(_place, (*saved, *ctx.frozen)))
         ctx.token = remote_graph.token if offloads_saved_tensors() else None

@@ -249,7 +249,8 @@ def test_a_loader_that_cannot_move_says_why_once(storing, root, monkeypatch, mak
 
     with pytest.warns(RuntimeWarning, match=reason) as said:
         assert_as_here(storing, loader)
-    assert [warning.category for warning in said].count(RuntimeWarning) == 1
+    # From 3.12 on, Python itself warns when a process that has threads forks.
+    assert len([warning for warning in said if "use of fork()" not in str(warning.message)]) == 1
     assert next(iter(storing.iterate(loader())))[-1].device == storing
 
 
