@@ -29,7 +29,10 @@ def connect(sshd, *ssh_options, **options):
 
 
 def cut_link():
-    targets.resolve(RemoteDevice("far")).session.link._link._process.kill()
+    """It waits for the redial, since a master carries the killed ssh's bytes a moment longer."""
+    link = targets.resolve(RemoteDevice("far")).session.link
+    (cut := link._link)._process.kill()
+    eventually(lambda: RemoteDevice("far").run(os.getpid) and link._link is not cut)
 
 
 @pytest.mark.slow
